@@ -1,0 +1,23 @@
+// Runs a problem on the back end that a tensor's device calls for.
+#pragma once
+
+#include "binding/tensor.h"
+
+namespace bnext {
+
+class Device {
+ public:
+  // Throws cuda::Unavailable if this build cannot serve x's device.
+  explicit Device(const Tensor& x);
+
+  int64_t gate_bytes(const Shape& shape, DType dtype) const;
+
+  template <class Direction>
+  void run(const Direction& problem) const;
+
+ private:
+  const Tensor& x_;
+  bool is_cuda_;
+};
+
+}  // namespace bnext

@@ -1,0 +1,108 @@
+#include "binding/layout.h"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+namespace bnext {
+namespace {
+
+std::vector<int> axes_outermost_first(const Tensor& tensor) {
+  std::vector<int> axes(tensor.rank());
+  std::iota(axes.begin(), axes.end(), 0);
+  std::stable_sort(axes.begin(), axes.end(),
+                   [&](int a, int b) { return tensor.stride(a) > tensor.stride(b); });
+  return axes;
+}
+
+bool is_dense(const Tensor& tensor) {
+  int64_t span = tensor.elements();
+  for (const int axis : axes_outermost_first(tensor)) {
+    span /= tensor.size(axis);
+    if (tensor.size(axis) != 1 && tensor.stride(axis) != span) return false;
+  }
+  return true;
+}
+
+Shape shape_of(const Tensor& dense) {
+  const int64_t channels = dense.rank() < 2 ? 0 : dense.size(1);
+  if (dense.elements() == 0) return {0, channels, 1};
+  const int64_t inner = channels == 1 ? dense.elements() : dense.stride(1);
+  return {dense.elements() / channels / inner, channels, inner};
+}
+
+}  // namespace
+
+Layout::Layout(const Tensor& x, const Tensor& weight, const Tensor& bias) : model_(x) {
+  require(x && x.dtype(), "the input is not a floating-point tensor");
+  require(x.rank() >= 2, "the input has no channel axis");
+  dtype_ = *x.dtype();
+  if (!x.is_contiguous() && !x.is_channels_last()) {
+    model_ = Tensor::write(torch().empty_output(x.object(), weight.object(), bias.object()));
+    model_is_spare_ = true;
+    require(model_ && model_.has_sizes_of(x) && model_.dtype() == dtype_ &&
+                model_.device() == x.device() && is_dense(model_),
+            "empty_output gave an unusable tensor");
+  }
+  shape_ = shape_of(model_);
+}
+
+py::handle Layout::compute_dtype() const {
+  return dtype_ == DType::f64 ? torch().float64 : torch().float32;
+}
+
+Tensor Layout::new_output() {
+  return std::exchange(model_is_spare_, false) ? model_ : model_.empty_like();
+}
+
+bool Layout::has_order(const Tensor& tensor) const {
+  for (int axis = 0; axis < model_.rank(); ++axis) {
+    if (model_.size(axis) != 1 && tensor.stride(axis) != model_.stride(axis)) return false;
+  }
+  return true;
+}
+
+Tensor Layout::elements(const Tensor& tensor) const {
+  if (!tensor) return tensor;
+  require(tensor.has_sizes_of(model_) && tensor.dtype() == dtype_ &&
+              tensor.device() == model_.device(),
+          "a tensor differs from the input in shape, dtype or device");
+  if (shape_.elements() == 0 || has_order(tensor)) return tensor;
+  const Tensor copy = model_.empty_like();
+  copy.object().attr("copy_")(tensor.object().attr("detach")());
+  return copy;
+}
+
+Tensor Layout::mask(const Tensor& mask) const {
+  if (!mask) return mask;
+  require(mask.has_type(dlpack::boolean, 8) && mask.device() == model_.device() &&
+              mask.rank() == model_.rank() - 1,
+          "the mask has the wrong dtype, device or rank");
+  for (int axis = 0; axis < mask.rank(); ++axis) {
+    require(mask.size(axis) == model_.size(axis ? axis + 1 : 0), "the mask has the wrong shape");
+  }
+  if (mask.is_contiguous() && (model_.is_contiguous() || model_.is_channels_last())) return mask;
+  py::list order;
+  for (const int axis : axes_outermost_first(model_)) {
+    if (axis != 1) order.append(axis ? axis - 1 : 0);
+  }
+  return Tensor::read(mask.object().attr("permute")(order).attr("contiguous")());
+}
+
+ChannelVector Layout::channels(const Tensor& tensor) const {
+  if (!tensor) return {};
+  require(tensor.has_sizes({shape_.channels}) && tensor.device() == model_.device() &&
+              (tensor.dtype() == dtype_ || tensor.dtype() == DType::f32),
+          "a parameter or buffer has the wrong shape, dtype or device");
+  return {tensor.data(), tensor.stride(0), *tensor.dtype()};
+}
+
+void* Layout::table(const Tensor& tensor, std::initializer_list<int64_t> sizes) const {
+  require(tensor && tensor.has_sizes(sizes) && tensor.is_contiguous() &&
+              tensor.dtype() == (dtype_ == DType::f64 ? DType::f64 : DType::f32) &&
+              tensor.device() == model_.device(),
+          "a table of statistics has the wrong shape, strides, dtype or device");
+  return tensor.data();
+}
+
+}  // namespace bnext

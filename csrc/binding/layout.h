@@ -1,0 +1,35 @@
+// Brings the tensors of a call into one dense memory order: that of its output.
+#pragma once
+
+#include "binding/tensor.h"
+
+namespace bnext {
+
+class Layout {
+ public:
+  // Checks x. Allocates at once only if its strides are unusual.
+  Layout(const Tensor& x, const Tensor& weight, const Tensor& bias);
+
+  const Shape& shape() const { return shape_; }
+  DType dtype() const { return dtype_; }
+  py::handle compute_dtype() const;
+
+  // A new tensor of x's sizes in this order.
+  Tensor new_output();
+
+  // Each of these checks its argument against x and lets None through.
+  Tensor elements(const Tensor& tensor) const;  // copies unless it is in this order
+  Tensor mask(const Tensor& mask) const;        // as (outer, inner)
+  ChannelVector channels(const Tensor& tensor) const;
+  void* table(const Tensor& tensor, std::initializer_list<int64_t> sizes) const;
+
+ private:
+  bool has_order(const Tensor& tensor) const;
+
+  Tensor model_;  // dense, in this order
+  bool model_is_spare_ = false;
+  Shape shape_;
+  DType dtype_;
+};
+
+}  // namespace bnext

@@ -1,0 +1,18 @@
+// The two calls of the compiled module. _bnext.pyi describes their arguments.
+#pragma once
+
+#include "binding/tensor.h"
+
+namespace bnext {
+
+py::tuple forward(py::handle x, py::handle weight, py::handle bias, py::handle residual,
+                  py::handle mask, py::handle running_mean, py::handle running_var,
+                  py::handle counter, bool batch_stats, std::optional<double> momentum, double eps,
+                  int activation, double activation_parameter, int keep, py::handle gather);
+
+py::tuple backward(py::handle grad, py::handle x, py::handle weight, py::handle bias,
+                   py::handle residual, py::handle mask, py::handle stats, py::handle gates,
+                   bool batch_stats, int activation, double activation_parameter, bool need_x,
+                   bool need_weight, bool need_bias, bool need_residual, py::handle gather);
+
+}  // namespace bnext

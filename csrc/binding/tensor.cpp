@@ -1,0 +1,165 @@
+#include "binding/tensor.h"
+
+#include <algorithm>
+
+namespace bnext {
+namespace {
+
+Torch* connected = nullptr;
+
+py::object owned(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+py::object interned(const char* name) { return owned(PyUnicode_InternFromString(name)); }
+
+const dlpack::Exchange* find_exchange(py::handle tensor_class) {
+  const py::object capsule = py::getattr(tensor_class, "__dlpack_c_exchange_api__", py::none());
+  const dlpack::Exchange* exchange = nullptr;
+  if (py::isinstance<py::capsule>(capsule)) {
+    exchange = capsule.cast<py::capsule>().get_pointer<dlpack::Exchange>();
+  }
+  while (exchange && exchange->major != dlpack::major_version) exchange = exchange->older;
+  if (!exchange || exchange->minor < dlpack::minor_version || !exchange->borrow_tensor) {
+    throw py::import_error("bnext needs torch 2.11 or newer, for DLPack's exchange API 1.3");
+  }
+  return exchange;
+}
+
+}  // namespace
+
+void connect(py::object empty_output, py::object shares_device) {
+  const py::module_ module = py::module_::import("torch");
+  connected = new Torch{find_exchange(module.attr("Tensor")),
+                        module.attr("Tensor"),
+                        module.attr("empty_like"),
+                        module.attr("cuda").attr("device"),
+                        module.attr("float32"),
+                        module.attr("float64"),
+                        module.attr("uint8"),
+                        std::move(empty_output),
+                        std::move(shares_device),
+                        interned("is_neg"),
+                        interned("requires_grad"),
+                        interned("new_empty"),
+                        py::make_tuple(interned("dtype"))};
+}
+
+const Torch& torch() {
+  if (!connected) throw std::logic_error("import bnext before calling its compiled module");
+  return *connected;
+}
+
+Tensor Tensor::describe(py::handle object) {
+  Tensor tensor;
+  if (object.is_none()) return tensor;
+  const auto tensor_class = reinterpret_cast<PyTypeObject*>(torch().tensor_class.ptr());
+  require(PyObject_TypeCheck(object.ptr(), tensor_class), "an argument is not a tensor");
+  if (torch().exchange->borrow_tensor(object.ptr(), &tensor.view_) != 0) {
+    // Sparse, nested and meta tensors, for example.
+    throw Refused(py::error_already_set().what());
+  }
+  tensor.object_ = py::reinterpret_borrow<py::object>(object);
+  return tensor;
+}
+
+Tensor Tensor::read(py::handle object) {
+  const Tensor tensor = describe(object);
+  if (!tensor || tensor.elements() == 0) return tensor;
+  if (!tensor.view_.data) {
+    require(object.attr("_is_zerotensor")().cast<bool>(), "a tensor has no memory");
+    return write(object.attr("clone")());
+  }
+  return tensor.is_negated() ? write(object.attr("resolve_neg")()) : tensor;
+}
+
+Tensor Tensor::write(py::handle object) {
+  const Tensor tensor = describe(object);
+  require(!tensor || tensor.view_.data || tensor.elements() == 0, "a tensor has no memory");
+  require(!tensor || !tensor.is_negated(), "cannot write to a lazily negated tensor");
+  return tensor;
+}
+
+bool Tensor::is_negated() const {
+  return owned(PyObject_CallMethodNoArgs(object_.ptr(), torch().is_neg.ptr())).ptr() == Py_True;
+}
+
+bool Tensor::requires_grad() const {
+  return owned(PyObject_GetAttr(object_.ptr(), torch().requires_grad.ptr())).ptr() == Py_True;
+}
+
+int64_t Tensor::elements() const {
+  uint64_t product = 1;  // unsigned: the sizes before a zero may overflow
+  for (int axis = 0; axis < rank(); ++axis) product *= size(axis);
+  return product;
+}
+
+bool Tensor::has_type(dlpack::TypeCode code, int bits) const {
+  return view_.type_code == code && view_.type_bits == bits && view_.type_lanes == 1;
+}
+
+std::optional<DType> Tensor::dtype() const {
+  if (has_type(dlpack::ieee_float, 32)) return DType::f32;
+  if (has_type(dlpack::brain_float, 16)) return DType::bf16;
+  if (has_type(dlpack::ieee_float, 16)) return DType::f16;
+  if (has_type(dlpack::ieee_float, 64)) return DType::f64;
+  return std::nullopt;
+}
+
+bool Tensor::has_sizes_of(const Tensor& other) const {
+  return rank() == other.rank() && std::equal(view_.sizes, view_.sizes + rank(), other.view_.sizes);
+}
+
+bool Tensor::has_sizes(std::initializer_list<int64_t> sizes) const {
+  return rank() == int(sizes.size()) && std::equal(sizes.begin(), sizes.end(), view_.sizes);
+}
+
+bool Tensor::is_contiguous() const {
+  if (elements() == 0) return true;
+  int64_t expected = 1;
+  for (int axis = rank() - 1; axis >= 0; --axis) {
+    if (size(axis) != 1 && stride(axis) != expected) return false;
+    expected *= size(axis);
+  }
+  return true;
+}
+
+// Torch has this memory format for ranks 4 and 5 only.
+bool Tensor::is_channels_last() const {
+  if (rank() != 4 && rank() != 5) return false;
+  int64_t expected = 1;
+  const auto comes_next = [&](int axis) {
+    const bool fits = size(axis) == 1 || stride(axis) == expected;
+    expected *= size(axis);
+    return fits;
+  };
+  bool fits = comes_next(1);
+  for (int axis = rank() - 1; axis >= 2; --axis) fits = fits && comes_next(axis);
+  return fits && comes_next(0);
+}
+
+// Python code can intercept an allocation, so the result is checked.
+Tensor Tensor::empty_like() const {
+  const Tensor result =
+      describe(owned(PyObject_CallOneArg(torch().empty_like.ptr(), object_.ptr())));
+  require(result && (result.view_.data || elements() == 0) && result.has_sizes_of(*this) &&
+              result.dtype() == dtype() && result.device() == device(),
+          "empty_like gave an unusable tensor");
+  return result;
+}
+
+Tensor Tensor::new_empty(std::initializer_list<int64_t> sizes, py::handle dtype) const {
+  const py::tuple shape(sizes.size());
+  int axis = 0;
+  for (const int64_t size : sizes) shape[axis++] = size;
+  PyObject* const arguments[] = {object_.ptr(), shape.ptr(), dtype.ptr()};
+  const Tensor result = describe(owned(PyObject_VectorcallMethod(
+      torch().new_empty.ptr(), arguments, 2, torch().dtype_keyword.ptr())));
+  require(result && (result.view_.data || result.elements() == 0) && result.has_sizes(sizes) &&
+              result.device() == device(),
+          "new_empty gave an unusable tensor");
+  return result;
+}
+
+}  // namespace bnext

@@ -1,0 +1,1 @@
+add_library(bnext_cuda STATIC absent.cpp)

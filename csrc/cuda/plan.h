@@ -1,0 +1,2 @@
+#pragma once
+namespace bnext::cuda { struct Limits {}; }
