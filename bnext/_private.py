@@ -1,0 +1,147 @@
+"""Every private torch call that bnext makes.
+
+Where a version of torch lacks one, its stand-in gives the answer that leads to a slower route
+which is always right.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+
+def _find(path: str, stand_in: Any) -> Any:
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return stand_in if found is None else found
+
+
+def _perhaps(*_: object) -> bool:
+    return True
+
+
+def _checkpoint_frame_or_minus_one() -> int:
+    frame = inspect.currentframe()
+    while frame is not None:
+        in_checkpoint = frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+        if in_checkpoint and frame.f_code.co_name in ("backward", "recompute_fn"):
+            return 0
+        frame = frame.f_back
+    return -1
+
+
+_dispatch_modes = _find("_C._len_torch_dispatch_stack", _perhaps)
+_function_modes = _find("_C._is_torch_function_mode_enabled", _perhaps)
+_pre_dispatch_modes = _find("_ops._len_torch_dispatch_stack_pre_dispatch", _perhaps)
+_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+_graph_task = _find("_C._current_graph_task_id", _checkpoint_frame_or_minus_one)
+_tracing_mode = _find("_C._get_dispatch_mode", _perhaps)
+_MODE_KEYS = [_find(f"_C._TorchDispatchModeKey.{key}", None) for key in ("PROXY", "FAKE")]
+_transforms_active = _find("_C._are_functorch_transforms_active", _perhaps)
+_KNOWS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
+
+has_storage: Callable[[Tensor], bool] = _find("_C._has_storage", lambda _: False)
+"""False for the batched gradients of `is_grads_batched`, which pass for plain tensors."""
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward AD is at work."""
+    return _transforms_active() or not _KNOWS_DUAL_LEVEL or forward_ad._current_level >= 0
+
+
+def is_observed() -> bool:
+    """Whether any tracer, transform or dispatch mode needs to see the operators that run.
+
+    This is the eager path's one check, so it calls no Python function that it can avoid.
+    """
+    return (
+        is_dynamo_compiling()
+        or _dispatch_modes()
+        or _transforms_active()
+        or _jit_tracing()
+        or not _KNOWS_DUAL_LEVEL
+        or forward_ad._current_level >= 0
+        or (_function_modes() and _pre_dispatch_modes())
+    )
+
+
+def is_recording() -> bool:
+    """Whether a tracer other than torch.compile is building a graph, which may outlive bnext."""
+    if torch.compiler.is_exporting():
+        return True
+    if is_dynamo_compiling():
+        return False
+    return bool(
+        _jit_tracing()
+        or _pre_dispatch_modes()
+        or any(key is None or _tracing_mode(key) for key in _MODE_KEYS)
+    )
+
+
+def is_recomputing() -> bool:
+    """Whether this forward runs inside a backward pass, as activation checkpointing makes it."""
+    return _graph_task() != -1
+
+
+def raw_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without the Python wrapper, which only serves torch.func."""
+    base = _find("_C._FunctionBase", torch.autograd.Function)
+    return base.__dict__["apply"].__get__(None, function)
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compiler.disable, without the second that importing the compiler takes."""
+    return _find("_disable_dynamo", torch.compiler.disable)(function)
+
+
+def overwrite(buffer: Tensor, value: Tensor) -> None:
+    """`buffer.copy_(value)`, also on a buffer that a torch.func transform has merely captured.
+
+    Transforms forbid that, yet stock's operator updates such running statistics.
+    """
+    if not is_dynamo_compiling() and _transforms_active():
+        outside = _find("_C._DisableFuncTorch", None)
+        if outside is not None and torch.func.debug_unwrap(buffer) is buffer:
+            value = torch.func.debug_unwrap(value)
+            if value.shape != buffer.shape:
+                raise RuntimeError(
+                    "under vmap, batch norm cannot update running statistics that are not batched "
+                    "too. Use eval mode or track_running_stats=False."
+                )
+            with outside():
+                buffer.copy_(value.detach())
+            return
+    buffer.copy_(value.detach())
+
+
+def is_ordinary(grad: Tensor) -> bool:
+    """Whether bnext's operators can take this gradient: it is plain, or a compiler's stand-in."""
+    if is_dynamo_compiling():
+        return True
+    if type(grad) is Tensor:
+        return has_storage(grad) and not is_transformed()
+    return _find("_subclasses.fake_tensor.is_fake", lambda _: False)(grad)
+
+
+def mark_constant(function: Callable[..., Any]) -> None:
+    """torch.compiler.assume_constant_result, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+real_tensors = _find("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
+"""A context in which no dispatch mode is active."""
+
+
+def has_hooks(module: torch.nn.Module, pre_hooks: bool = True) -> bool:
+    """Whether a hook would see the module's call or its gradients."""
+    names = ["_forward_hooks", "_backward_hooks", "_backward_pre_hooks"]
+    for name in [*names, "_forward_pre_hooks"] if pre_hooks else names:
+        if getattr(module, name, True) or getattr(torch.nn.modules.module, "_global" + name, True):
+            return True
+    return False

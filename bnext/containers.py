@@ -1,0 +1,63 @@
+"""A batch norm and its activation as one module, for places that pass no arguments."""
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from ._private import has_hooks
+from .activations import Activation, as_module, describe
+from .formula import zero_masked
+from .modules import BatchNorm2d, SyncBatchNorm
+
+_FUSING_FORWARDS = (BatchNorm2d.forward, SyncBatchNorm.forward)
+
+
+def add_residual(y: Tensor, residual: Tensor | None) -> Tensor:
+    return y if residual is None else y + residual
+
+
+class BatchNormAct(nn.Module):
+    """`act(bn(x) + residual)`, in one kernel when `bn` is a bnext layer and `act` can be fused.
+
+    Otherwise the two run one after the other. So a tool may replace either child or hook it, and
+    `act` may be any module, or the name of one of bnext's activations.
+    """
+
+    def __init__(self, bn: nn.Module, act: Activation) -> None:
+        super().__init__()
+        if not isinstance(bn, nn.Module):
+            raise TypeError(f"bn is {bn!r}, expected a layer such as bnext.BatchNorm2d(64)")
+        self.bn = bn
+        self.act = as_module(act)
+
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        if not torch.jit.is_scripting():
+            return self._eager_forward(input, residual, mask)
+        if hasattr(self.bn, "_scripted_forward"):
+            y = self.bn(input, mask=mask)
+        else:
+            assert mask is None, "bn is not a bnext layer, so it takes no mask"
+            y = self.bn(input)
+        return zero_masked(self.act(add_residual(y, residual)), mask)
+
+    def _eager_forward(self, x: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
+        bn, act = self._modules["bn"], self._modules["act"]
+        assert bn is not None and act is not None
+        fuses = type(bn).forward in _FUSING_FORWARDS and "forward" not in bn.__dict__
+        if isinstance(x, Proxy):
+            # Both children stay nodes, for feature extraction. The options may be None later on.
+            y = bn(x, mask=mask) if fuses and mask is not None else bn(x)
+            if residual is not None:
+                y = x.tracer.create_proxy("call_function", add_residual, (y, residual), {})
+            if mask is None:
+                return act(y)
+            return x.tracer.create_proxy("call_function", zero_masked, (act(y), mask), {})
+        activation = describe(act) if fuses else None
+        if activation is not None and not has_hooks(bn, pre_hooks=False) and not has_hooks(act):
+            return bn(x, activation=activation, residual=residual, mask=mask)
+        y = bn(x) if mask is None else bn(x, mask=mask)
+        if residual is not None:
+            y = zero_masked(y + residual, mask)
+        return zero_masked(act(y), mask)

@@ -1,0 +1,123 @@
+"""Batch norm in plain torch ops, for every caller that the kernels cannot serve.
+
+It is differentiable to any order, never reads a value on the host, and stays within the subset of
+Python that TorchScript compiles.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .activations import activate
+from .call import Call, values_per_channel
+from .layout import becomes_contiguous
+
+
+class Moments(NamedTuple):
+    """Per channel. The mean is pivot + offset, in two parts so that a large one costs no digits."""
+
+    count: Tensor
+    pivot: Tensor  # a constant to autograd
+    offset: Tensor
+    variance: Tensor  # biased
+
+
+def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return x
+    return torch.where(mask.unsqueeze(1), x, 0.0)
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _along_channels(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.reshape([vector.size(0)] + [1] * (x.dim() - 2))
+
+
+def batch_moments(x: Tensor, mask: Tensor | None) -> Moments:
+    x = zero_masked(_widen(x), mask)
+    axes = list(range(x.dim()))
+    axes.pop(1)
+    if mask is None:
+        count = torch.full([], values_per_channel(x), dtype=x.dtype, device=x.device)
+        if x.numel() != 0:
+            # A pivot that needs no reduction lets a compiler read x once.
+            pivot = x.detach()[0]
+            for _ in range(2, x.dim()):
+                pivot = pivot.select(1, 0)
+            variance, offset = torch.var_mean(x - _along_channels(pivot, x), axes, correction=0)
+            return Moments(count, pivot, offset, variance)
+    else:
+        count = mask.sum().to(x.dtype)
+    divisor = count.clamp(min=1)
+    pivot = x.detach().sum(axes) / divisor
+    shifted = zero_masked(x - _along_channels(pivot, x), mask)
+    offset = shifted.sum(axes) / divisor
+    centred = zero_masked(shifted - _along_channels(offset, x), mask)
+    return Moments(count, pivot, offset, (centred * centred).sum(axes) / divisor)
+
+
+def add_and_activate(z: Tensor, call: Call) -> Tensor:
+    """All that follows the normalisation."""
+    residual = call.residual
+    if residual is not None:
+        z = zero_masked(z + residual, call.mask)
+    return zero_masked(activate(z, call.activation, call.activation_parameter), call.mask)
+
+
+def transform(call: Call, pivot: Tensor, offset: Tensor | None, inv_std: Tensor) -> Tensor:
+    """The output, given each channel's mean (pivot + offset) and 1 / sqrt(variance + eps)."""
+    x, weight, bias = call.x, call.weight, call.bias
+    z = zero_masked(_widen(x) - _along_channels(pivot, x), call.mask)
+    if offset is not None:
+        z = z - _along_channels(offset, x)
+    z = z * _along_channels(inv_std if weight is None else inv_std * weight, x)
+    if bias is not None:
+        z = z + _along_channels(bias, x)
+    y = add_and_activate(z, call)
+    residual = call.residual
+    y = y.to(x.dtype if residual is None else torch.result_type(x, residual))
+    if not y.is_contiguous() and becomes_contiguous(x, weight, bias):
+        y = y.contiguous()
+    return y
+
+
+def with_batch_moments(call: Call, moments: Moments) -> Tensor:
+    # An overflowed variance becomes NaN: as infinity it would give a finite, wrong output.
+    variance = torch.where(torch.isinf(moments.variance), float("nan"), moments.variance)
+    return transform(call, moments.pivot, moments.offset, torch.rsqrt(variance + call.eps))
+
+
+def with_running_statistics(call: Call) -> Tensor:
+    mean, variance = call.running_mean, call.running_var
+    assert mean is not None and variance is not None
+    variance = variance.to(torch.promote_types(call.x.dtype, torch.float32))
+    return transform(call, mean, None, torch.rsqrt(variance + call.eps))
+
+
+def updated_state(call: Call, moments: Moments, counts: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each buffer with its next value. `counts` is whether this batch is to be recorded."""
+    mean, variance, counter = call.running_mean, call.running_var, call.counter
+    updates: list[tuple[Tensor, Tensor]] = []
+    if mean is not None and variance is not None:
+        batch_mean = (moments.pivot + moments.offset).detach()
+        unbiased = moments.variance.detach() * (moments.count / (moments.count - 1))
+        momentum = call.momentum
+        if momentum is None:
+            assert counter is not None
+            share = 1 / (counter.reshape([]) + 1).to(unbiased.dtype)
+        else:
+            share = torch.ones_like(moments.count) * momentum
+        new_mean = (share * batch_mean + (1 - share) * mean.to(share.dtype)).to(mean.dtype)
+        new_variance = share * unbiased + (1 - share) * variance.to(share.dtype)
+        new_variance = new_variance.to(variance.dtype)
+        # One overflowed batch must not spoil a channel's running statistics for good.
+        usable = counts & torch.isfinite(new_mean) & torch.isfinite(new_variance)
+        updates.append((mean, torch.where(usable, new_mean, mean)))
+        updates.append((variance, torch.where(usable, new_variance, variance)))
+    if counter is not None:
+        updates.append((counter, counter + counts.to(counter.dtype)))
+    return updates

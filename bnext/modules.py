@@ -1,0 +1,209 @@
+"""The batch-norm layers. They add no attribute to torch's, so swapping a class converts one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from . import _private, scripted
+from .activations import Activation, portable
+from .routing import normalize
+from .sync import Gather, PollingGather, count_ranks
+
+_call_module = nn.Module._call_impl
+
+
+def run_layer(
+    layer: _BatchNorm,
+    x: Tensor,
+    activation: Activation = None,
+    residual: Tensor | None = None,
+    mask: Tensor | None = None,
+    gather: Gather | None = None,
+) -> Tensor:
+    """The forward pass of any batch-norm layer, stock or not, on bnext's kernels."""
+    layer._check_input_dim(x)
+    try:
+        # Attribute lookups on a module would cost more than the kernel does on a small input.
+        parameters, buffers = layer._parameters, layer._buffers
+        weight, bias = parameters["weight"], parameters["bias"]
+        mean, variance = buffers["running_mean"], buffers["running_var"]
+        counter = buffers["num_batches_tracked"]
+    except KeyError:  # pruned, parametrized or replicated
+        weight, bias = layer.weight, layer.bias
+        mean, variance, counter = layer.running_mean, layer.running_var, layer.num_batches_tracked
+    momentum = layer.momentum
+    batch_stats = layer.training
+    if not batch_stats:
+        batch_stats, counter = mean is None and variance is None, None
+    elif not layer.track_running_stats:
+        mean = variance = counter = None
+    elif counter is None and momentum is None:
+        momentum = 0.0
+    return normalize(
+        x, mean, variance, weight, bias, batch_stats, momentum, layer.eps, activation, residual,
+        mask, counter, gather,
+    )  # fmt: skip
+
+
+def run_synchronised(
+    layer: _BatchNorm,
+    group: Any,
+    x: Tensor,
+    activation: Activation = None,
+    residual: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """`run_layer`, with training statistics over all the ranks of `group`."""
+    ranks = count_ranks(group) if layer.training else 1
+    if ranks == 1:
+        return run_layer(layer, x, activation, residual, mask)
+    if torch.compiler.is_dynamo_compiling():
+        # A compiler may reorder a graph, and differently on each rank.
+        return _exchange_uncompiled(layer, group, ranks, x, activation, residual, mask)
+    return _exchange(layer, group, ranks, x, activation, residual, mask)
+
+
+def _exchange(
+    layer: _BatchNorm,
+    group: Any,
+    ranks: int,
+    x: Tensor,
+    activation: Activation,
+    residual: Tensor | None,
+    mask: Tensor | None,
+) -> Tensor:
+    layer._check_input_dim(x)
+    recorded = torch.is_grad_enabled()
+    needs_backward = recorded and (
+        x.requires_grad or any(each.requires_grad for each in layer.parameters())
+    )
+    gather = PollingGather(group, ranks, needs_backward) if x.is_cpu else Gather(group, ranks)
+    if needs_backward or not recorded or not x.is_floating_point():
+        return run_layer(layer, x, activation, residual, mask, gather)
+    # This rank needs no gradient, but another may, and would wait for this one in backward.
+    y = run_layer(layer, x.detach().requires_grad_(), activation, residual, mask, gather)
+    if isinstance(gather, PollingGather) and gather.nobody_needs_backward():
+        return y if residual is not None and residual.requires_grad else y.detach()
+    return y
+
+
+_exchange_uncompiled = _private.uncompiled(_exchange)
+
+
+class _Layer(_BatchNorm):
+    """What bnext's layers share."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:  # torch 2.11 lacks the argument
+            self.register_parameter("bias", None)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(
+        self,
+        input: Tensor,
+        activation: Activation = None,
+        residual: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """`activation(bn(input) + residual)`. `bnext.batch_norm` describes the arguments."""
+        if torch.jit.is_scripting():
+            return self._scripted_forward(input, activation, residual, mask)  # type: ignore[arg-type]
+        return run_layer(self, input, activation, residual, mask)
+
+    def _scripted_forward(
+        self, x: Tensor, activation: str | None, residual: Tensor | None, mask: Tensor | None
+    ) -> Tensor:
+        self._check_input_dim(x)
+        tracks = not self.training or self.track_running_stats
+        mean = self.running_mean if tracks else None
+        variance = self.running_var if tracks else None
+        return scripted.normalize(
+            x, mean, variance, self.weight, self.bias, self.training or mean is None,
+            self.momentum, self.eps, activation, residual, mask,
+            self.num_batches_tracked if self.training and tracks else None,
+        )  # fmt: skip
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        """Be a leaf to torch.fx, as torch's layers are: the mode and hooks are not traced in."""
+        x = args[0] if args else kwargs.get("input")
+        if type(x) is not Tensor and isinstance(x, Proxy):
+            args = tuple(portable(each) for each in args)
+            kwargs = {name: portable(each) for name, each in kwargs.items()}
+            return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), args, kwargs)
+        return _call_module(self, *args, **kwargs)
+
+
+class BatchNorm1d(_Layer, nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d` on fused kernels: `bn(x, activation=..., residual=..., mask=...)`."""
+
+
+class BatchNorm2d(_Layer, nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d` on fused kernels: `bn(x, activation=..., residual=..., mask=...)`."""
+
+
+class BatchNorm3d(_Layer, nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d` on fused kernels: `bn(x, activation=..., residual=..., mask=...)`."""
+
+
+class SyncBatchNorm(_Layer, nn.BatchNorm2d):
+    """Batch norm of any rank whose training statistics span the ranks of `process_group`.
+
+    DistributedDataParallel refuses subclasses of `torch.nn.SyncBatchNorm` on the CPU, so this is
+    not one. Freezers look for that class or for `BatchNorm2d`, so it is the latter.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias
+        )
+        self.process_group = process_group
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2:
+            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+
+    def forward(
+        self,
+        input: Tensor,
+        activation: Activation = None,
+        residual: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        if torch.jit.is_scripting():
+            if self.training:
+                raise RuntimeError("a scripted SyncBatchNorm cannot synchronise: call eval() first")
+            return self._scripted_forward(input, activation, residual, mask)  # type: ignore[arg-type]
+        return run_synchronised(self, self.process_group, input, activation, residual, mask)

@@ -1,0 +1,134 @@
+"""The kernels as torch.library operators, which torch.compile and dispatch modes can see.
+
+The operators change no argument. A graph updates the running statistics itself, from `stats`, so
+that a compiler which recomputes a checkpointed forward neither repeats the update nor keeps the
+buffers for backward.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _native, _private
+from .activations import CODES
+from .call import Call
+from .formula import Moments
+from .layout import empty_output
+
+ROWS = {name: row for row, name in enumerate(_native.kernels.STATS)}
+
+_library = torch.library.Library("bnext", "DEF")
+_library.define(
+    "forward(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, "
+    "Tensor? running_mean, Tensor? running_var, float eps, int activation, float parameter) "
+    "-> (Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+)
+_library.define(
+    "backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, "
+    "Tensor stats, Tensor? gates, bool batch_stats, int activation, float parameter, "
+    "bool[4] needs) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+)
+# The tag keeps compilers from folding it into a constant.
+_library.define(
+    "is_first_pass(Device device) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.nondeterministic_seeded),
+)
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    eps: float,
+    activation: int,
+    parameter: float,
+) -> tuple[Tensor, Tensor | None]:
+    """Return (y, stats). It uses batch statistics unless running ones are given."""
+    return _native.kernels.forward(
+        x, weight, bias, residual, mask, mean, variance, None, mean is None, 0.0, eps,
+        activation, parameter, 1, None,
+    )[:2]  # fmt: skip
+
+
+def _fake_forward(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *_: Any
+) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return empty_output(x, weight, bias), x.new_empty((len(ROWS), x.size(1)), dtype=dtype)
+
+
+def _backward(*arguments: Any) -> list[Tensor]:
+    """Return those gradients of (x, weight, bias, residual) that the last argument asks for."""
+    grads = _native.kernels.backward(*arguments[:-1], *arguments[-1], None)  # type: ignore[call-arg]
+    return [grad for grad in grads if grad is not None]
+
+
+def _fake_backward(_: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> list[Tensor]:
+    return [
+        empty_output(x, weight, bias) if like is x else torch.empty_like(like)
+        for like, needed in zip((x, weight, bias, x), rest[-1], strict=True)
+        if needed
+    ]
+
+
+def _is_first_pass(device: torch.device) -> Tensor:
+    return torch.full((), not _private.is_recomputing(), device=device)
+
+
+def _fake_is_first_pass(device: torch.device) -> Tensor:
+    return torch.empty((), dtype=torch.bool, device=device)
+
+
+for _name, _real, _fake in (
+    ("forward", _forward, _fake_forward),
+    ("backward", _backward, _fake_backward),
+    ("is_first_pass", _is_first_pass, _fake_is_first_pass),
+):
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"bnext::{_name}", _fake, lib=_library)
+
+
+def backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    stats: Tensor,
+    gates: Tensor | None,
+    batch_stats: bool,
+    activation: int,
+    parameter: float,
+    needs: tuple[bool, ...],
+) -> list[Tensor | None]:
+    """The kernels' backward, through its operator."""
+    # An operator may not return its own argument.
+    passes_through = needs[3] and activation == 0 and mask is None
+    asked = [*needs[:3], needs[3] and not passes_through]
+    computed = torch.ops.bnext.backward(
+        grad, x, weight, bias, residual, mask, stats, gates, batch_stats, activation, parameter,
+        asked,
+    )  # fmt: skip
+    remaining = iter(computed)
+    grads = [next(remaining) if needed else None for needed in asked]
+    return [*grads[:3], grad] if passes_through else grads
+
+
+def normalize(call: Call) -> tuple[Tensor, Moments]:
+    """The output and the moments behind it. Nothing is updated."""
+    running = (None, None) if call.batch_stats else (call.running_mean, call.running_var)
+    y, stats = torch.ops.bnext.forward(
+        call.x, call.weight, call.bias, call.residual, call.mask, *running, call.eps,
+        CODES[call.activation], call.activation_parameter,
+    )  # fmt: skip
+    variance = (1 / stats[ROWS["inv_std"]].square() - call.eps).clamp(min=0)
+    count = stats[ROWS["count"], 0]
+    return y, Moments(count, stats[ROWS["mean_hi"]], stats[ROWS["mean_lo"]], variance)
