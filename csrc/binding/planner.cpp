@@ -1,2 +1,71 @@
 #include "binding/planner.h"
-namespace bnext { void define_cuda_planner(pybind11::module_&) {} }
+
+#include <algorithm>
+#include <map>
+
+#include "cuda/backend.h"
+
+namespace bnext {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+constexpr int KiB = 1 << 10, MiB = 1 << 20;
+
+cuda::Limits limits_of(const std::string& device) {
+  static const std::map<std::string, cuda::Limits> cards = {
+      {"T4", {40, 64 * KiB, 64 * KiB, 4 * MiB, 1, true, cuda::max_block_threads}},
+      {"A100", {108, 164 * KiB, 163 * KiB, 40 * MiB, 1, true, cuda::max_block_threads}},
+      {"RTX 4090", {128, 100 * KiB, 99 * KiB, 72 * MiB, 1, true, cuda::max_block_threads}},
+      {"H100", {132, 228 * KiB, 227 * KiB, 50 * MiB, 16, true, cuda::max_block_threads}}};
+  if (device == "current") return cuda::require_kernels(cuda::current_device());
+  if (!cards.count(device)) throw py::value_error("no limits are known for the device " + device);
+  return cards.at(device);
+}
+
+void force_plan(const std::string& schedule, int slab_channels, int team, int threads, int slots,
+                int lookahead) {
+  const auto& names = cuda::schedule_names;
+  const auto found = std::find(std::begin(names), std::end(names), schedule);
+  if (found == std::end(names) && schedule != "auto") {
+    throw py::value_error("there is no schedule named " + schedule);
+  }
+  if (std::min({slab_channels, team, threads, slots}) < 0) {
+    throw py::value_error("an override must not be negative");
+  }
+  cuda::overrides = {found != std::end(names), cuda::Schedule(found - names), slab_channels, team,
+                     threads, slots, lookahead};
+}
+
+py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int element_bytes,
+                       bool backward, bool residual, const std::string& device) {
+  if (std::min({outer, channels, inner}) < 1 || double(outer) * channels * inner > 0x1p50) {
+    throw py::value_error("the sizes must be positive, with a product of at most 2^50");
+  }
+  if (element_bytes != 2 && element_bytes != 4 && element_bytes != 8) {
+    throw py::value_error("element_bytes must be 2, 4 or 8");
+  }
+  const int side_bytes = !residual ? 0 : backward ? cuda::gate_word_bytes : cuda::pack_bytes;
+  const cuda::Job job{{outer, channels, inner}, element_bytes, backward, true, true, residual, side_bytes};
+  const cuda::Plan plan = cuda::make_plan(job, limits_of(device), cuda::overrides);
+  const cuda::Tiling& tiling = plan.tiling;
+  return py::dict("schedule"_a = cuda::schedule_names[int(plan.schedule)],
+                  "slab_channels"_a = tiling.slab_channels, "slabs"_a = tiling.slabs,
+                  "rows"_a = tiling.rows, "width"_a = tiling.width, "ragged"_a = tiling.ragged,
+                  "team"_a = plan.team, "teams"_a = plan.teams, "threads"_a = plan.threads,
+                  "active_threads"_a = plan.active_threads(), "steps"_a = plan.steps(),
+                  "slots"_a = plan.slots, "lookahead"_a = plan.lookahead,
+                  "shared_bytes"_a = plan.shared_bytes);
+}
+
+}  // namespace
+
+void define_cuda_planner(py::module_& module) {
+  module.def("force_cuda_plan", &force_plan, "schedule"_a = "auto", "slab_channels"_a = 0,
+             "team"_a = 0, "threads"_a = 0, "slots"_a = 0, "lookahead"_a = -1);
+  module.def("cuda_plan", &describe_plan, "outer"_a, "channels"_a, "inner"_a, "element_bytes"_a,
+             "backward"_a = false, "residual"_a = false, "device"_a = "current");
+}
+
+}  // namespace bnext

@@ -1,0 +1,153 @@
+#include "cuda/runtime.h"
+
+#include <cuda_runtime_api.h>
+
+#include <map>
+#include <set>
+
+// The caches in this file rely on the GIL, which the binding holds throughout a CUDA call.
+namespace bnext::cuda {
+namespace {
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
+}
+
+std::string dotted(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device));
+  return value;
+}
+
+// Under MPS a process may have fewer SMs than the device reports. Old drivers cannot say.
+bool may_run_under_mps(int device) {
+  const auto mps_enabled = cudaDeviceAttr(133);  // named since CUDA 12.3
+  int enabled = 1;
+  if (cudaDeviceGetAttribute(&enabled, mps_enabled, device) != cudaSuccess) cudaGetLastError();
+  return enabled;
+}
+
+void raise_kernel_limits(const void* kernel, int device, const Limits& limits) {
+  static std::set<std::pair<const void*, int>> done;
+  if (done.count({kernel, device})) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             limits.shared_per_block));
+  if (limits.max_cluster > 1) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  }
+  done.insert({kernel, device});
+}
+
+Limits read_limits(int device) {
+  const auto probe = reinterpret_cast<const void*>(find_kernel<Forward, DType::f32>(Variant::plain));
+  cudaFuncAttributes compiled;
+  const cudaError_t status = cudaFuncGetAttributes(&compiled, probe);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion ||
+      status == cudaErrorInvalidDeviceFunction || status == cudaErrorJitCompilerNotFound ||
+      status == cudaErrorJitCompilationDisabled) {
+    cudaGetLastError();
+    const std::string card = std::to_string(attribute(cudaDevAttrComputeCapabilityMajor, device)) +
+                             "." + std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, device));
+    throw Unavailable("bnext's CUDA kernels were built for " BNEXT_CUDA_ARCHITECTURES
+                      " and do not load on this card. Reinstall bnext with TORCH_CUDA_ARCH_LIST=" +
+                      card + " (7.5 is the oldest supported)");
+  }
+  check(status);
+
+  Limits limits{};
+  limits.sm_count = attribute(cudaDevAttrMultiProcessorCount, device);
+  limits.shared_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
+  limits.shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  limits.l2_bytes = attribute(cudaDevAttrL2CacheSize, device);
+  limits.cooperative = attribute(cudaDevAttrCooperativeLaunch, device) && !may_run_under_mps(device);
+  limits.max_threads = max_block_threads;
+  limits.max_cluster = 1;
+  // Code compiled from an older architecture's PTX has no cluster barrier.
+  if (compiled.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch, device)) {
+    limits.max_cluster = 16;
+    raise_kernel_limits(probe, device, limits);
+    cudaLaunchConfig_t config{};
+    config.gridDim = dim3(limits.max_cluster);
+    config.blockDim = dim3(max_block_threads);
+    config.dynamicSmemBytes = limits.shared_per_block;
+    check(cudaOccupancyMaxPotentialClusterSize(&limits.max_cluster, probe, &config));
+    limits.max_cluster = std::max(limits.max_cluster, 1);
+  }
+  return limits;
+}
+
+}  // namespace
+
+std::vector<std::string> architectures() { return {BNEXT_CUDA_ARCHITECTURE_NAMES}; }
+
+bool is_emulated() { return false; }
+
+int current_device() {
+  int device = 0;
+  const cudaError_t status = cudaGetDevice(&device);
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorNoDevice) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (driver == 0 || status == cudaErrorNoDevice) throw Unavailable("no NVIDIA GPU was found");
+    throw Unavailable("bnext was built with CUDA " + dotted(CUDART_VERSION) +
+                      ", but the driver supports only " + dotted(driver) +
+                      ". Update the driver, or reinstall bnext with an nvcc of the driver's version");
+  }
+  check(status);
+  return device;
+}
+
+const Limits& require_kernels(int device) {
+  static std::map<int, Limits> known;
+  const auto found = known.find(device);
+  return found != known.end() ? found->second : known[device] = read_limits(device);
+}
+
+template <class Direction>
+bool launch_kernel(Kernel<Direction> kernel, const Arguments<Direction>& arguments,
+                   const Context& context) {
+  const Plan& plan = arguments.launch.plan;
+  const auto function = reinterpret_cast<const void*>(kernel);
+  raise_kernel_limits(function, context.device, require_kernels(context.device));
+
+  cudaLaunchAttribute teamwork{};
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(plan.teams * plan.team);
+  config.blockDim = dim3(plan.threads);
+  config.dynamicSmemBytes = plan.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(context.stream);
+  config.attrs = &teamwork;
+  if (plan.schedule == Schedule::cluster) {
+    teamwork.id = cudaLaunchAttributeClusterDimension;
+    teamwork.val.clusterDim = {unsigned(plan.team), 1, 1};
+    config.numAttrs = 1;
+  } else if (plan.schedule == Schedule::grid) {
+    teamwork.id = cudaLaunchAttributeCooperative;
+    teamwork.val.cooperative = 1;
+    config.numAttrs = 1;
+  }
+  void* parameters[] = {const_cast<Arguments<Direction>*>(&arguments)};
+  const cudaError_t status = cudaLaunchKernelExC(&config, function, parameters);
+  if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorInvalidClusterSize) {
+    cudaGetLastError();
+    return false;
+  }
+  check(status);
+  return true;
+}
+
+template bool launch_kernel(Kernel<Forward>, const Arguments<Forward>&, const Context&);
+template bool launch_kernel(Kernel<Backward>, const Arguments<Backward>&, const Context&);
+
+void copy_on_device(void* to, const void* from, int64_t bytes, const Context& context) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,
+                        static_cast<cudaStream_t>(context.stream)));
+}
+
+}  // namespace bnext::cuda

@@ -1,0 +1,76 @@
+// Takes the place of csrc/cuda/hardware.cuh, which documents these functions.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "fibres.h"
+
+#define BNEXT_DEVICE inline
+#define BNEXT_NO_UNROLL
+#define BNEXT_KERNEL(threads)
+#define BNEXT_KERNEL_PARAMETER const
+
+namespace bnext::cuda {
+
+using shim::block_index, shim::commit_copies, shim::shared_memory, shim::thread_index;
+
+inline void block_barrier() { shim::barrier(shim::Scope::block); }
+inline void cluster_barrier() { shim::barrier(shim::Scope::cluster); }
+inline void grid_barrier() { shim::barrier(shim::Scope::grid); }
+
+template <class Real>
+Real load_published(const Real* from) {
+  return *from;
+}
+
+inline void add_one(int64_t* counter) { *counter = uint64_t(*counter) + 1; }
+
+// A real read, so that ASan checks the address.
+inline void prefetch_to_l2(const void* from) { (void)char(*static_cast<const volatile char*>(from)); }
+
+using Retention = bool;
+inline Retention retention(bool read_again) { return read_again; }
+
+inline void copy_pack_async(void* to, const void* from, Retention) { shim::copy_async(to, from, 16); }
+inline void copy_word_async(void* to, const void* from) { shim::copy_async(to, from, 4); }
+
+template <int newest_groups_to_leave>
+void wait_for_copies() {
+  shim::wait_for_copies(newest_groups_to_leave);
+}
+
+inline void store_pack(void* to, const uint32_t (&words)[4], Retention) {
+  shim::check_aligned(to, sizeof words);
+  std::memcpy(to, words, sizeof words);
+}
+
+inline float half_to_float(uint16_t bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                     : exponent     ? std::ldexp(1024.f + fraction, exponent - 25)
+                                    : std::ldexp(float(fraction), -24);
+  return bits >> 15 ? -size : size;
+}
+
+// Rounds to a 16-bit format with this many bits of fraction.
+template <int fraction_bits>
+uint32_t to_16_bits(float value) {
+  constexpr int bias = (1 << (14 - fraction_bits)) - 1, infinity = (2 * bias + 1) << fraction_bits;
+  const uint32_t sign = std::signbit(value) << 15;
+  if (!std::isfinite(value)) return std::isnan(value) ? 0x7fff : sign | infinity;
+  const int exponent = std::max(std::ilogb(value), 1 - bias);
+  const int significand = std::nearbyint(std::ldexp(std::fabs(value), fraction_bits - exponent));
+  return sign | std::min(((exponent + bias - 1) << fraction_bits) + significand, infinity);
+}
+
+inline uint32_t to_half_pair(float low, float high) {
+  return to_16_bits<10>(low) | to_16_bits<10>(high) << 16;
+}
+
+inline uint32_t to_bfloat_pair(float low, float high) {
+  return to_16_bits<7>(low) | to_16_bits<7>(high) << 16;
+}
+
+}  // namespace bnext::cuda
