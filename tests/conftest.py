@@ -1,0 +1,43 @@
+import hypothesis
+import pytest
+import torch
+from backends import BACKENDS, INSTALLED, Backend, load_emulator, needs_gpu
+
+pytest.register_assert_rewrite("cases", "oracle")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    # torch.manual_seed would also queue a call for each absent accelerator, with a stack trace.
+    torch.default_generator.manual_seed(0)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    """The module `_bnext_emulated`."""
+    return load_emulator()
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Routes bnext through one back end. Select with `-k cpu_avx2`, `-k cuda_`, `-k _grid`..."""
+    kind, variant = request.param
+    native = request.getfixturevalue("emulator") if kind == "emulated" else INSTALLED
+    with Backend(kind, variant, native).selected() as selected:
+        yield selected
