@@ -1,0 +1,17 @@
+// Runs a plan's workers on torch's OpenMP threads.
+#pragma once
+
+namespace bnext::cpu {
+
+// One thread's view of the team. OpenMP may grant fewer threads than there are workers, so a thread
+// takes every `size`-th worker from `member` on.
+struct Team {
+  int member, size;
+
+  void wait_for_all() const;
+};
+
+// `work` must not throw.
+void run_team(int threads, void (*work)(void* context, Team), void* context);
+
+}  // namespace bnext::cpu

@@ -1,0 +1,212 @@
+// Cuts a range of channels and rows into tiles for a kernel, in either layout.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/knob.h"
+#include "cpu/table.h"
+#include "cpu/validity.h"
+
+namespace bnext::BNEXT_TARGET {
+
+// A kernel with its arguments. `kernel` is null for a pass that a call does not need.
+struct Pass {
+  Kernel kernel;
+  Operands operands;
+  unsigned coefficient_rows;  // one bit for each table row that the kernel uses
+};
+
+// Each worker has its own.
+template <class Real>
+class Walker {
+ public:
+  // How many Reals of scratch a walker needs.
+  static int64_t scratch_size(const cpu::Plan& plan) {
+    return (repeats(plan.layout) ? 2 + row_intercept + 1 : 2) * scratch_pitch(plan);
+  }
+
+  Walker(const cpu::Plan& plan, const cpu::Validity& validity, Real* scratch)
+      : layout_(plan.layout), validity_(validity), sums_(scratch), pitch_(scratch_pitch(plan)) {}
+
+  // Names the pass and the channels of the calls that follow.
+  void begin(const Pass& pass, const Table<Real>& table) {
+    pass_ = &pass;
+    channels_ = table.channels;
+    coefficients_ = table.data;
+    coefficient_pitch_ = table.pitch;
+    if (!repeats(layout_)) return;
+    coefficients_ = sums_ + 2 * pitch_;
+    coefficient_pitch_ = pitch_;
+    for (int row = 0; row <= row_intercept; ++row) {
+      if (pass.coefficient_rows >> row & 1) repeat(table.row(row), coefficients_ + row * pitch_);
+    }
+  }
+
+  void map(Range rows) const { layout_.planar ? walk_planes(rows) : walk_columns(rows); }
+
+  // Sets each channel's two sums over `rows`, at `totals` and `totals + pitch`.
+  void reduce(Range rows, Real* totals, int64_t pitch) const {
+    const int64_t sums = cpu::round_up(channels_.size() * sums_per_channel(layout_), size);
+    // Summing in levels keeps every chain of float32 additions short.
+    const int64_t rows_per_level = 64 * layout_.band;
+    std::memset(totals, 0, channels_.size() * sizeof(Real));
+    std::memset(totals + pitch, 0, channels_.size() * sizeof(Real));
+    for (int64_t row = rows.begin; row < rows.end; row += rows_per_level) {
+      std::memset(sums_, 0, sums * sizeof(Real));
+      std::memset(sums_ + pitch_, 0, sums * sizeof(Real));
+      map({row, smaller(row + rows_per_level, rows.end)});
+      collapse(sums_, totals);
+      collapse(sums_ + pitch_, totals + pitch);
+    }
+  }
+
+ private:
+  using F = Vector<Real>;
+  static constexpr int size = Pack<Real>::size;
+
+  static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+  // Whether a channel has several columns, which each need a copy of its coefficients.
+  static bool repeats(const cpu::Layout& layout) {
+    return !layout.planar && layout.columns_per_channel() > 1;
+  }
+  static int64_t sums_per_channel(const cpu::Layout& layout) {
+    return layout.planar ? size : layout.columns_per_channel();
+  }
+  static int64_t scratch_pitch(const cpu::Plan& plan) {
+    return pitch_for(plan.group * sums_per_channel(plan.layout));
+  }
+
+  // Each store may run a vector past its end, into what the next one overwrites or into padding.
+  void repeat(const Real* values, Real* to) const {
+    const int64_t inner = layout_.shape.inner, channels = channels_.size();
+    for (int64_t sample = 0; sample < layout_.fold; ++sample, to += channels * inner) {
+      if (inner == 1) {
+        for (int64_t i = 0; i < channels; i += lanes<Real>)
+          write_to(to + i, read_as<F>(values + i));
+        continue;
+      }
+      for (int64_t channel = 0; channel < channels; ++channel) {
+        const F value = values[channel] - F{};
+        for (int64_t i = 0; i < inner; i += lanes<Real>) write_to(to + channel * inner + i, value);
+      }
+    }
+  }
+
+  // Adds the sums of each channel's lanes or columns to its total.
+  void collapse(const Real* sums, Real* totals) const {
+    const int64_t run = layout_.planar ? size : layout_.shape.inner, channels = channels_.size();
+    for (int64_t sample = 0; sample < layout_.fold; ++sample, sums += channels * run) {
+      int64_t channel = 0;
+      if (run == 1) {
+        for (; channel + lanes<Real> <= channels; channel += lanes<Real>) {
+          write_to(totals + channel, read_as<F>(totals + channel) + read_as<F>(sums + channel));
+        }
+      }
+      for (; channel < channels; ++channel) totals[channel] += sum_run(sums + channel * run, run);
+    }
+  }
+
+  static BNEXT_INLINE Real sum_run(const Real* values, int64_t count) {
+    if (count < 8) {
+      Real sum = values[0];
+      for (int64_t i = 1; i < count; ++i) sum += values[i];
+      return sum;
+    }
+    F sum{};
+    for (; count >= lanes<Real>; count -= lanes<Real>, values += lanes<Real>)
+      sum += read_as<F>(values);
+    if (count > 0) sum += choose(first_lanes(int(count)), read_as<F>(values), F{});
+    return sum_lanes(sum);
+  }
+
+  Tile blank_tile() const {
+    Tile tile;
+    tile.coefficients = coefficients_;
+    tile.coefficient_pitch = coefficient_pitch_;
+    tile.planar = layout_.planar;
+    tile.sums = sums_;
+    tile.sum_pitch = pitch_;
+    return tile;
+  }
+
+  // A tile is one row, and a strand is one channel's segment.
+  void walk_planes(Range rows) const {
+    const Shape& shape = layout_.shape;
+    const int64_t gate_pitch = layout_.gate_pitch();
+    Tile tile = blank_tile();
+    tile.strands = channels_.size();
+    tile.strand_stride = {shape.inner, gate_pitch, 0};
+    tile.step_stride = {size, size, size};
+    tile.input_lead =
+        KNOB(PIN, 0) < 0 ? shape.channels * shape.inner * -KNOB(PIN, 0) : KNOB(PIN, 0);
+    tile.output_lead =
+        KNOB(POUT, 0) < 0 ? shape.channels * shape.inner * -KNOB(POUT, 0) : KNOB(POUT, 0);
+    int64_t sample = rows.begin / layout_.segments;
+    int64_t position = rows.begin % layout_.segments * layout_.width;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const int64_t plane = sample * shape.channels + channels_.begin;
+      const int64_t length = smaller(layout_.width, shape.inner - position);
+      tile.start = {plane * shape.inner + position, plane * gate_pitch + position,
+                    sample * validity_.row_pitch + position};
+      tile.whole_steps = length / size;
+      tile.partial_lanes = int(length % size);
+      tile.partial_steps = tile.partial_lanes > 0;
+      pass_->kernel(pass_->operands, tile);
+      position += length;
+      if (position == shape.inner) position = 0, ++sample;
+    }
+  }
+
+  // A tile is a band of rows, and a strand is one pack of its columns.
+  void walk_columns(Range rows) const {
+    const Shape& shape = layout_.shape;
+    const int64_t columns = channels_.size() * layout_.columns_per_channel();
+    const int64_t last_samples = shape.outer % layout_.fold;
+    const bool ends_short = last_samples > 0 && rows.end == layout_.rows && rows.size() > 0;
+    walk_bands({rows.begin, rows.end - ends_short}, columns);
+    if (ends_short)
+      walk_bands({rows.end - 1, rows.end}, last_samples * shape.channels * shape.inner);
+  }
+
+  void walk_bands(Range rows, int64_t columns) const {
+    const int64_t first = channels_.begin * layout_.shape.inner, whole = columns / size * size;
+    const Cursor down{layout_.width, layout_.gate_pitch(), validity_.row_pitch};
+    const auto cursor = [&](int64_t row, int64_t column) {
+      return Cursor{row * down.element + column, row * down.gate + column,
+                    row * down.valid + column * validity_.column_pitch};
+    };
+    Tile body = blank_tile();
+    body.strands = columns / size;
+    body.strand_stride = cursor(0, size);
+    body.step_stride = down;
+    body.partial_steps = 0;
+    body.partial_lanes = int(columns % size);
+    body.input_lead =
+        KNOB(CIN, 0) < 0 ? layout_.band * layout_.width * -KNOB(CIN, 0) : KNOB(CIN, 0);
+    body.output_lead =
+        KNOB(COUT, 0) < 0 ? layout_.band * layout_.width * -KNOB(COUT, 0) : KNOB(COUT, 0);
+    Tile edge = body;
+    edge.strands = 1;
+    edge.whole_steps = 0;
+    edge.coefficients = coefficients_ + whole;
+    edge.sums = sums_ + whole;
+    for (int64_t row = rows.begin; row < rows.end; row += layout_.band) {
+      body.whole_steps = edge.partial_steps = smaller(layout_.band, rows.end - row);
+      body.start = cursor(row, first);
+      if (whole > 0) pass_->kernel(pass_->operands, body);
+      if (whole == columns) continue;
+      edge.start = cursor(row, first + whole);
+      pass_->kernel(pass_->operands, edge);
+    }
+  }
+
+  const cpu::Layout& layout_;
+  const cpu::Validity& validity_;
+  Real* sums_;
+  int64_t pitch_;
+  const Pass* pass_ = nullptr;
+  Range channels_{};
+  Real* coefficients_ = nullptr;
+  int64_t coefficient_pitch_ = 0;
+};
+
+}  // namespace bnext::BNEXT_TARGET
