@@ -4,6 +4,11 @@ from .autograd import BatchNormFunction
 from .containers import BatchNormAct
 from .functional import batch_norm
 from .modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
+from .tools.conversion import convert, revert
+from .tools.explanation import explain
+from .tools.folding import fold
+from .tools.recalibration import recalibrate
+from .tools.rules import add_rule
 
 __version__ = "0.1.0"
 
@@ -14,5 +19,11 @@ __all__ = [
     "BatchNormAct",
     "BatchNormFunction",
     "SyncBatchNorm",
+    "add_rule",
     "batch_norm",
+    "convert",
+    "explain",
+    "fold",
+    "recalibrate",
+    "revert",
 ]

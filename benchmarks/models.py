@@ -1,0 +1,158 @@
+"""Time whole networks, stock against converted, and time the model tools.
+
+python benchmarks/models.py
+python benchmarks/models.py --device cuda --models resnet50 --batch 256 --autocast bfloat16 \
+    --channels-last --variants stock converted
+"""
+
+import argparse
+import copy
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from tabulate import tabulate
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import bnext
+from bnext.benchmark.measure import environment
+from bnext.benchmark.timing import peak_bytes, wall_times
+
+MODELS = ["resnet50", "mobilenet_v2", "efficientnet_b0", "densenet121"]
+VARIANTS: dict[str, Callable[[nn.Module], Any]] = {
+    "stock": lambda model: model,
+    "swapped": lambda model: bnext.convert(model, fuse=False),
+    "converted": bnext.convert,
+    "stock-compiled": lambda model: torch.compile(model, dynamic=False),
+    "converted-compiled": lambda model: torch.compile(bnext.convert(model), dynamic=False),
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--models", nargs="+", default=MODELS, help="names in torchvision.models")
+    defaults = [name for name in VARIANTS if name != "swapped"]
+    add("--variants", nargs="+", choices=VARIANTS, default=defaults, help="the first is the base")
+    add("--batch", type=int, default=32)
+    add("--size", type=int, default=224, help="the images' height and width")
+    add("--autocast", choices=["bfloat16", "float16"])
+    add("--channels-last", action="store_true")
+    add("--seconds", type=float, default=10, help="time per model, shared by its variants")
+    add("--warm-only", action="store_true", help="fill torch.compile's cache and stop")
+    add("--tools", action="store_true", help="time convert, fold and recalibrate instead")
+    add("--json", type=Path, help="also write the results here")
+    return parser.parse_args()
+
+
+def prepare(name: str, options: argparse.Namespace) -> tuple[nn.Module, Tensor, Tensor]:
+    torch.manual_seed(0)
+    layout = torch.channels_last if options.channels_last else torch.contiguous_format
+    model = torchvision.models.get_model(name).to(options.device, memory_format=layout)
+    images = torch.randn(options.batch, 3, options.size, options.size)
+    labels = torch.randint(1000, (options.batch,), device=options.device)
+    return model, images.to(options.device, memory_format=layout), labels
+
+
+def autocast(options: argparse.Namespace) -> torch.autocast:
+    dtype = getattr(torch, options.autocast or "bfloat16")
+    return torch.autocast(options.device, dtype, enabled=bool(options.autocast))
+
+
+def training_step(
+    model: nn.Module, images: Tensor, labels: Tensor, options: argparse.Namespace
+) -> Callable[[], Tensor]:
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+    scaler = torch.GradScaler(options.device, 256.0, enabled=options.autocast == "float16")
+
+    def step() -> Tensor:
+        with autocast(options):
+            loss = F.cross_entropy(model(images), labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def time_steps(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
+    model, images, labels = prepare(name, options)
+    steps, losses = {}, {}
+    for variant in options.variants:
+        network = VARIANTS[variant](copy.deepcopy(model))
+        steps[variant] = training_step(network, images, labels, options)
+        torch.manual_seed(0)
+        losses[variant] = steps[variant]().item()
+    base = options.variants[0]
+    for variant, loss in losses.items():
+        # Compiled dropout draws other random numbers, so this only catches a gross fault.
+        if not abs(loss / losses[base] - 1) < 0.05:
+            raise SystemExit(f"{name}: {variant} has a loss of {loss}, {base} of {losses[base]}")
+    if options.warm_only:
+        return []
+    seconds = wall_times(steps, options.device, options.seconds)
+    return [
+        {
+            "model": name,
+            "variant": variant,
+            "step ms": seconds[variant] * 1e3,
+            "speed-up": seconds[base] / seconds[variant],
+            "peak MB": peak_bytes(step, options.device) / 1e6,
+            "first loss": losses[variant],
+        }
+        for variant, step in steps.items()
+    ]
+
+
+def time_tools(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
+    stock, images, _ = prepare(name, options)
+    model = copy.deepcopy(stock.eval())
+    start = time.perf_counter()
+    bnext.convert(model)
+    seconds = {"convert": time.perf_counter() - start}
+    bnext.recalibrate(model, [images], progress=False)
+    folded = bnext.fold(model, images[:1])
+    steps: dict[str, Callable[[], object]] = {
+        "fold": lambda: bnext.fold(model, images[:1]),
+        "recalibrate": lambda: bnext.recalibrate(model, [images], progress=False),
+        "update_bn": lambda: torch.optim.swa_utils.update_bn([images], stock),
+        "infer stock": lambda: stock(images),
+        "infer converted": lambda: model(images),
+        "infer folded": lambda: folded(images),
+    }
+    with torch.no_grad(), autocast(options):
+        seconds |= wall_times(steps, options.device, options.seconds)
+    return [{"model": name, **{f"{tool} ms": value * 1e3 for tool, value in seconds.items()}}]
+
+
+def main() -> None:
+    options = parse()
+    torch.backends.cudnn.benchmark = True
+    measure = time_tools if options.tools else time_steps
+    rows = []
+    for name in tqdm(options.models, unit="model"):
+        rows += measure(name, options)
+        if options.json:
+            report = {"environment": environment(options.device), "options": vars(options)}
+            options.json.write_text(json.dumps({**report, "rows": rows}, indent=1, default=str))
+    print(tabulate(rows, "keys", "github", floatfmt=".2f"))
+    for variant in options.variants[1:]:
+        if ratios := [row["speed-up"] for row in rows if row.get("variant") == variant]:
+            mean = statistics.geometric_mean(ratios)
+            print(f"{variant}: {mean:.2f}x {options.variants[0]}, geometric mean")
+
+
+if __name__ == "__main__":
+    main()

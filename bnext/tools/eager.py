@@ -1,0 +1,13 @@
+"""Running a model so that hooks added a moment ago take effect."""
+
+import contextlib
+import sys
+
+import torch
+
+
+def uncompiled() -> contextlib.AbstractContextManager[object]:
+    """Compiled code does not notice new hooks. There is none until the compiler is imported."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
