@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as _all_modules
 
 
 def _find(path: str, stand_in: Any) -> Any:
@@ -140,8 +141,15 @@ real_tensors = _find("utils._python_dispatch._disable_current_modes", contextlib
 
 def has_hooks(module: torch.nn.Module, pre_hooks: bool = True) -> bool:
     """Whether a hook would see the module's call or its gradients."""
-    names = ["_forward_hooks", "_backward_hooks", "_backward_pre_hooks"]
-    for name in [*names, "_forward_pre_hooks"] if pre_hooks else names:
-        if getattr(module, name, True) or getattr(torch.nn.modules.module, "_global" + name, True):
-            return True
-    return False
+    try:
+        return bool(
+            module._forward_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or _all_modules._global_forward_hooks
+            or _all_modules._global_backward_hooks
+            or _all_modules._global_backward_pre_hooks
+            or (pre_hooks and (module._forward_pre_hooks or _all_modules._global_forward_pre_hooks))
+        )
+    except AttributeError:
+        return True

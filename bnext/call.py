@@ -109,6 +109,8 @@ def _check_state(call: Call) -> None:
         _check_channel_vector(name, statistic, call.x)
         if statistic.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(f"{name} requires grad, but it has no gradient: detach it")
+        if call.batch_stats and statistic.numel() > 1 and statistic.stride(0) == 0:
+            raise RuntimeError(f"{name} is expanded from one value, so it cannot be updated")
     if (call.running_mean is None) != (call.running_var is None):
         raise ValueError("only one of running_mean and running_var is None, expected both or none")
     if call.counter is not None:

@@ -60,12 +60,13 @@ def batch_moments(x: Tensor, mask: Tensor | None) -> Moments:
     return Moments(count, pivot, offset, (centred * centred).sum(axes) / divisor)
 
 
-def add_and_activate(z: Tensor, call: Call) -> Tensor:
+def add_and_activate(
+    z: Tensor, activation: str, parameter: float, residual: Tensor | None, mask: Tensor | None
+) -> Tensor:
     """All that follows the normalisation."""
-    residual = call.residual
     if residual is not None:
-        z = zero_masked(z + residual, call.mask)
-    return zero_masked(activate(z, call.activation, call.activation_parameter), call.mask)
+        z = zero_masked(z + residual, mask)
+    return zero_masked(activate(z, activation, parameter), mask)
 
 
 def transform(call: Call, pivot: Tensor, offset: Tensor | None, inv_std: Tensor) -> Tensor:
@@ -77,9 +78,11 @@ def transform(call: Call, pivot: Tensor, offset: Tensor | None, inv_std: Tensor)
     z = z * _along_channels(inv_std if weight is None else inv_std * weight, x)
     if bias is not None:
         z = z + _along_channels(bias, x)
-    y = add_and_activate(z, call)
-    residual = call.residual
-    y = y.to(x.dtype if residual is None else torch.result_type(x, residual))
+    residual, dtype = call.residual, x.dtype
+    if residual is not None and residual.dim() > 0:
+        dtype = torch.promote_types(dtype, residual.dtype)
+    y = add_and_activate(z, call.activation, call.activation_parameter, residual, call.mask)
+    y = y.to(dtype)
     if not y.is_contiguous() and becomes_contiguous(x, weight, bias):
         y = y.contiguous()
     return y
@@ -94,8 +97,10 @@ def with_batch_moments(call: Call, moments: Moments) -> Tensor:
 def with_running_statistics(call: Call) -> Tensor:
     mean, variance = call.running_mean, call.running_var
     assert mean is not None and variance is not None
-    variance = variance.to(torch.promote_types(call.x.dtype, torch.float32))
-    return transform(call, mean, None, torch.rsqrt(variance + call.eps))
+    dtype = torch.promote_types(call.x.dtype, torch.float32)
+    # The buffers may change before backward. A compiler would drop a clone, but it keeps a stack.
+    copies = torch.stack([mean.to(dtype), torch.rsqrt(variance.to(dtype) + call.eps)])
+    return transform(call, copies[0], None, copies[1])
 
 
 def updated_state(call: Call, moments: Moments, counts: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -1,5 +1,6 @@
 """Sends each call to the kernels where they can serve it, and through torch where they cannot."""
 
+import math
 import warnings
 
 import torch
@@ -85,15 +86,21 @@ def _recover(call: Call, gather: Gather | None, failure: RuntimeError) -> Tensor
         _warn_once(str(failure))
     elif not residual_fuses(call):
         z = normalize(*call[:8], None, None, call.mask, call.counter, gather)
-        return formula.add_and_activate(z, call)
-    elif call.x.dim() >= 2 and not _is_outdated_wrapper(call):
+        return formula.add_and_activate(z, *call[8:12])
+    elif not _is_sound_without_kernels(call):
         raise failure
     return _without_kernels(call, gather, recording=False)
 
 
-def _is_outdated_wrapper(call: Call) -> bool:
-    """Whether a tensor has escaped from a torch.func transform: torch unwraps it at each op."""
-    return any(isinstance(each, Tensor) and not _private.has_storage(each) for each in call)
+def _is_sound_without_kernels(call: Call) -> bool:
+    """Whether a refused call that passed every check is one that stock accepts."""
+    statistics = (call.running_mean, call.running_var)
+    return (
+        call.x.dim() < 2
+        or any(each is not None and each.requires_grad for each in statistics)  # under no_grad
+        # A tensor that has outlived its torch.func transform.
+        or any(isinstance(each, Tensor) and not _private.has_storage(each) for each in call)
+    )
 
 
 def _warn_once(reason: str) -> None:
@@ -175,14 +182,19 @@ def _without_kernels(call: Call, gather: Gather | None, recording: bool) -> Tens
         y = formula.with_batch_moments(call, moments)
         _update(call, moments, recording)
         return y
-    if standard.accepts(call) and not _private.is_transformed():
-        if not recording and not _needs_grad(call):
-            return standard.normalize(call, guard_gradient=False)
-        if recording and not _is_misread(call.x):
-            # A trace is checked against a second one, made without grad.
-            differentiable = _needs_grad(call) or torch.jit.is_tracing()
-            return standard.normalize(call, differentiable and not torch.onnx.is_in_onnx_export())
-    return formula.with_running_statistics(call)
+    # A trace is checked against a second one, made without grad.
+    differentiable = _needs_grad(call) or torch.jit.is_tracing()
+    if recording and torch.onnx.is_in_onnx_export():
+        differentiable = False
+    if (
+        call.mask is not None
+        or not standard.accepts(*call[1:5])
+        or _private.is_transformed()
+        or (differentiable and (not recording or _is_misread(call.x)))
+    ):
+        return formula.with_running_statistics(call)
+    z = standard.normalize(*call[:5], call.eps, differentiable)
+    return formula.add_and_activate(z, *call[8:12])
 
 
 def _is_misread(x: Tensor) -> bool:
@@ -203,11 +215,10 @@ def _update(call: Call, moments: formula.Moments, recording: bool) -> None:
     """Record the batch in the buffers, unless a checkpoint is merely recomputing it."""
     if call.running_mean is None and call.counter is None:
         return
-    counts = moments.count >= 2
-    if not torch.compiler.is_dynamo_compiling():
-        # The same operators run either way: selective checkpointing matches them up by order.
-        counts = counts & torch.full_like(counts, not is_recomputing())
-    elif not recording and (call.x.is_cpu or call.x.is_cuda):
+    compiling = torch.compiler.is_dynamo_compiling()
+    # The same operators run either way: selective checkpointing matches them up by order.
+    counts = moments.count >= (math.inf if not compiling and is_recomputing() else 2)
+    if compiling and not recording and (call.x.is_cpu or call.x.is_cuda):
         # A checkpoint around a compiled graph runs that graph twice.
         counts = counts & torch.ops.bnext.is_first_pass(call.x.device)
     for buffer, value in formula.updated_state(call, moments, counts):

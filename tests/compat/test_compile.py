@@ -1,0 +1,184 @@
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils.checkpoint import checkpoint
+from twins import Packed, Padded, assert_same, images, randomise, sequences, step, twins
+
+import bnext
+from bnext import routing
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=["ops", "formula"])
+def route(request, monkeypatch):
+    if request.param == "ops":
+        monkeypatch.setattr(routing, "compiler_prefers_ops", lambda call: True)
+    else:
+        monkeypatch.setattr(routing, "compiler_prefers_ops", lambda call: False)
+    return request.param
+
+
+def traced(model, **options):
+    """Everything that torch.compile does but generate code, which takes far longer."""
+    return torch.compile(model, backend="aot_eager_decomp_partition", fullgraph=True, **options)
+
+
+def layer_twins(device, **options):
+    ours = randomise(bnext.BatchNorm2d(3, device=device, dtype=torch.float64, **options))
+    stock = nn.BatchNorm2d(3, device=device, dtype=torch.float64, **options)
+    stock.load_state_dict(ours.state_dict())
+    return bnext.BatchNormAct(ours, "relu"), bnext.BatchNormAct(stock, "relu")
+
+
+def operators(model, x):
+    found = []
+
+    def record(graph, _):
+        found.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compile(model, backend=aot_autograd(fw_compiler=record), fullgraph=True)(x)
+    return " ".join(found)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_network_equals_stock(device, route, training):
+    ours, stock = twins(device, training)
+    compiled = traced(ours)
+    for _ in range(2):
+        x = images(device)
+        assert_same(step(ours, x, run=compiled), step(stock, x))
+
+
+def test_generated_code_equals_stock(device, route):
+    ours, stock = layer_twins(device, momentum=None)
+    compiled = torch.compile(ours, fullgraph=True)
+    for _ in range(2):
+        x = images(device).contiguous(memory_format=torch.channels_last)
+        assert_same(step(ours, x, run=compiled), step(stock, x))
+    recomputed = step(ours, x, run=lambda x: checkpoint(compiled, x, use_reentrant=False))
+    assert_same(recomputed, step(stock, x))
+
+
+def test_training_takes_the_chosen_route(device, route):
+    ours, _ = layer_twins(device)
+    assert ("bnext.forward" in operators(ours, images(device))) == (route == "ops")
+
+
+def test_inference_is_the_operator_that_compilers_fold(device):
+    ours, stock = twins(device, training=False)
+    x = images(device)
+    with torch.no_grad():
+        found = operators(ours, x)
+        assert_same(traced(ours)(x), stock(x))
+    assert "batch_norm" in found and "bnext" not in found
+
+
+def test_dynamic_shapes_compile_once(device, route):
+    ours, stock = layer_twins(device)
+    compiled = traced(ours, dynamic=True)
+    x = images(device, 4, 7)
+    assert_same(step(ours, x, run=compiled), step(stock, x))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        x = images(device, 9, 4)
+        assert_same(step(ours, x, run=compiled), step(stock, x))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("inside", [True, False], ids=["inside", "around"])
+def test_checkpoint_updates_once_and_allows_a_second_call(device, route, reentrant, inside):
+    ours, stock = layer_twins(device, momentum=None)
+
+    def checkpointed(block):
+        return lambda x: checkpoint(block, x, use_reentrant=reentrant)
+
+    run = traced(checkpointed(ours)) if inside else checkpointed(traced(ours))
+    x = images(device)
+    assert_same(
+        step(ours, x, run=lambda x: run(x) + run(x * x)),
+        step(stock, x, run=lambda x: stock(x) + stock(x * x)),
+    )
+
+
+def test_overflow_leaves_its_channel_alone(device, route):
+    ours, stock = layer_twins(device)
+    before = ours.bn.running_var.clone()
+    x = images(device)
+    stock(x)
+    x[0, 1, 2, 2] = torch.inf
+    y = traced(ours)(x)
+    assert not y[:, 1].isfinite().any()
+    assert ours.bn.running_var[1] == before[1]
+    assert_same(ours.bn.running_var[::2], stock.bn.running_var[::2])
+
+
+def test_frozen_backward_uses_the_statistics_of_its_forward(device, route):
+    ours, stock = layer_twins(device)
+    compiled = traced(ours.eval())
+
+    def then_train(x):
+        y = compiled(x)
+        ours.train()(x.detach() * 9 + 4)
+        return y
+
+    x = images(device)
+    actual, expected = step(ours, x, run=then_train), step(stock.eval(), x)
+    assert_same(actual["x.grad"], expected["x.grad"])
+    assert_same(actual["gradients"], expected["gradients"])
+
+
+def test_mask(device, route):
+    ours = Padded().to(device)
+    stock = Packed(ours)
+    x, mask = sequences(device)
+    assert_same(step(ours, x, mask, run=traced(ours)), step(stock, x, mask))
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 2, 2), (3, 3, 0, 2)])
+def test_empty_batch_changes_nothing(device, shape):
+    ours, _ = layer_twins(device)
+    x = torch.empty(shape, device=device, dtype=torch.float64)
+    assert_same(step(ours, x, run=traced(ours)), step(ours, x))
+    assert ours.bn.num_batches_tracked == 0
+
+
+def test_function_with_a_module_activation_and_a_broadcast_residual(device):
+    activation = nn.ELU(0.3)
+
+    def run(x):
+        skip = x.mean((2, 3), keepdim=True)
+        return bnext.batch_norm(x, None, None, training=True, activation=activation, residual=skip)
+
+    x = images(device)
+    expected = nn.functional.batch_norm(x, None, None, training=True) + x.mean((2, 3), True)
+    assert_same(traced(run)(x), activation(expected))
+
+
+def test_compiled_autograd_over_an_eager_forward(device):
+    ours, stock = twins(device)
+    x = images(device)
+    compiler = torch.compile(backend="eager", fullgraph=True)
+    with torch._dynamo.compiled_autograd._enable(compiler):
+        actual = step(ours, x)
+    assert_same(actual, step(stock, x))
+
+
+@pytest.mark.parametrize("batch_stats", [True, False])
+def test_operators_pass_opcheck(device, batch_stats):
+    x = torch.randn(2, 5, 3, device=device).transpose(1, 2)
+    weight, bias, mean, variance = torch.rand(4, 3, device=device).unbind()
+    mask = torch.rand(2, 5, device=device) > 0.2
+    inputs = [x, weight, bias, torch.randn_like(x)]
+    running = (None, None) if batch_stats else (mean, variance)
+    settings = bnext.activations.CODES["silu"], 1.0
+    leaves = [each.clone().requires_grad_() for each in inputs]
+    torch.library.opcheck(torch.ops.bnext.forward, (*leaves, mask, *running, 1e-5, *settings))
+    y, stats = torch.ops.bnext.forward(*inputs, mask, *running, 1e-5, *settings)
+    arguments = y, *inputs, mask, stats, None, batch_stats, *settings, [True] * 4
+    torch.library.opcheck(torch.ops.bnext.backward, arguments)
+    torch.library.opcheck(torch.ops.bnext.is_first_pass, (x.device,))

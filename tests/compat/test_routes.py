@@ -1,0 +1,126 @@
+"""The routes through torch keep the kernels' promises."""
+
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from oracle import assert_close
+from torch import nn
+from twins import assert_same, images, step, twins
+
+import bnext
+from bnext import _native, routing
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    def unavailable(*_):
+        raise _native.Unavailable("Install the kernels.")
+
+    monkeypatch.setattr(_native.kernels, "forward", unavailable)
+    monkeypatch.setattr(routing, "_warned", True)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_missing_kernels_give_stock_results_and_one_warning(device, no_kernels, training):
+    routing._warned = False
+    ours, stock = twins(device, training)
+    x = images(device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_same(step(ours, x), step(stock, x))
+        with torch.no_grad():
+            assert_same(ours(x), stock(x))
+    assert ["Install the kernels" in str(each.message) for each in caught] == [True]
+
+
+HARD_INPUTS = {
+    "large mean": lambda x: x + 1e6,
+    "constant": lambda x: torch.full_like(x, 100.1),
+    "spike": lambda x: x.index_put((torch.tensor(0),) * 4, torch.tensor(1e4)),
+    "bfloat16": lambda x: x.sigmoid().bfloat16(),
+}
+
+
+@pytest.mark.parametrize("name", HARD_INPUTS)
+@pytest.mark.parametrize("masked", [False, True])
+def test_formula_is_accurate(device, no_kernels, name, masked):
+    x = HARD_INPUTS[name](torch.randn(16, 2, 56, 56)).to(device, memory_format=torch.channels_last)
+    mask = torch.ones_like(x[:, 0], dtype=torch.bool) if masked else None
+    exact = x.double().contiguous()
+    centred = exact - exact.mean((0, 2, 3), keepdim=True)
+    expected = centred / (centred.square().mean((0, 2, 3), keepdim=True) + 1e-5).sqrt()
+    assert_close(bnext.batch_norm(x, None, None, training=True, mask=mask), expected)
+
+
+def test_formula_gives_no_finite_wrong_number(device, no_kernels):
+    layer = bnext.BatchNorm1d(1, device=device)
+    y = layer(torch.tensor([[1e30], [-1e30]], device=device))
+    assert (y.isnan() | (y.abs() == 1)).all()
+    assert layer.running_var == 1
+
+
+@pytest.mark.parametrize("valid", [0, 1])
+def test_formula_with_under_two_valid_values(device, no_kernels, valid):
+    layer = bnext.BatchNorm1d(2, device=device)
+    x = torch.randn(3, 2, device=device, requires_grad=True)
+    y = layer(x, mask=torch.arange(3, device=device) < valid)
+    y.sum().backward()
+    assert (y == 0).all() and (x.grad == 0).all()
+    assert_same(layer.state_dict(), bnext.BatchNorm1d(2, device=device).state_dict())
+
+
+@pytest.mark.parametrize(
+    "order", [(0, 1, 2, 3), (0, 2, 3, 1), (3, 2, 1, 0), (0, 2, 1, 3), (0, 2, 1)]
+)
+@pytest.mark.parametrize("options", ["plain", "masked", "residual"])
+def test_formula_lays_out_as_stock(device, no_kernels, order, options):
+    shape = (2, 3, 4, 5)[: len(order)]
+    x = torch.empty_permuted(shape, order, device=device).normal_()
+    arguments = x, None, None, *torch.ones(2, 3, device=device), True
+    y = bnext.batch_norm(
+        *arguments,
+        mask=(x[:, 0] < 9).contiguous() if options == "masked" else None,
+        residual=x.contiguous() if options == "residual" else None,
+    )
+    assert y.stride() == nn.functional.batch_norm(*arguments).stride()
+
+
+def test_function_applied_directly_is_routed():
+    def direct(x):
+        return bnext.BatchNormFunction.apply(x, None, None, None, None, True, 0.1, 1e-5, "tanh")
+
+    def stock(x):
+        return nn.functional.batch_norm(x, None, None, training=True).tanh()
+
+    x = images().requires_grad_()
+    assert direct(x).grad_fn.name() == "BatchNormFunctionBackward"
+    assert_same(*(torch.func.jvp(each, (x,), (x.cos(),)) for each in (direct, stock)))
+
+
+def test_results_stay_right_without_private_torch_calls():
+    """bnext is imported while torch lacks them. Torch needs them back for its own work."""
+    program = """
+import torch, torch._dynamo
+from unittest import mock
+names = '''_len_torch_dispatch_stack _is_torch_function_mode_enabled _current_graph_task_id
+    _get_dispatch_mode _are_functorch_transforms_active _has_storage _DisableFuncTorch'''.split()
+with mock.patch.multiple(torch._C, **dict.fromkeys(names)):
+    import bnext
+from torch.utils.checkpoint import checkpoint
+from twins import *
+ours, stock = twins()
+x = images()
+for reentrant in (True, False):
+    actual = step(ours, x, run=lambda x: checkpoint(ours, x, use_reentrant=reentrant))
+    assert_same(actual, step(stock, x))
+assert_same(*(torch.func.jvp(model.eval(), (x,), (x,)) for model in (ours, stock)))
+assert not ran_on_kernels(ours(x))
+"""
+    paths = [str(Path(__file__).parent), *sys.path]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
