@@ -1,5 +1,6 @@
 """A case describes one call. `check` builds it on a back end and compares it with the oracle."""
 
+import os
 import zlib
 from dataclasses import dataclass, fields
 
@@ -12,10 +13,11 @@ DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 NATIVE_LAYOUTS = ("planar", "channels_last")
 OTHER_LAYOUTS = ("reversed", "gapped", "expanded")
 ELEMENT_TENSORS = ("x", "grad", "residual", "mask")
+UNDER_ASAN = "asan" in os.environ.get("LD_PRELOAD", "")
 
 # NaNs on both sides of every input, so that a stray read reaches the result. A multiple of 64 bytes
-# in every dtype, which leaves the alignment to the case.
-GUARD = 64
+# in every dtype, which leaves the alignment to the case. AddressSanitizer has better guards.
+GUARD = 0 if UNDER_ASAN else 64
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def lay_out(values, layout, offset=0):
     for axis in reversed(axes):
         strides[axis] = span
         span *= max(values.shape[axis], 1) + gap
-    fill = True if values.dtype == torch.bool else torch.nan
+    fill = torch.nan if values.is_floating_point() else 1
     buffer = values.new_full((span + offset + 2 * GUARD,), fill)
     return buffer.as_strided(values.shape, strides, GUARD + offset).copy_(values)
 
