@@ -160,10 +160,17 @@ class Floor(Peer):
         return (torch.add(x, grad, out=grad_x),)
 
 
-PEERS: dict[str, type[Peer]] = {
+def cudnn_graph(workload: Workload, device: str) -> Peer:
+    from .cudnn_graph import CudnnGraph  # only this peer needs NVIDIA's package
+
+    return CudnnGraph(workload, device)
+
+
+PEERS: dict[str, Callable[[Workload, str], Peer]] = {
     "bnext": Bnext,
     "stock": Stock,
     "compiled": Compiled,
     "unmasked": Unmasked,
     "floor": Floor,
+    "cudnn": cudnn_graph,
 }

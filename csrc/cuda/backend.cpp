@@ -44,7 +44,8 @@ Job make_job(const Backward& problem) {
 
 template <class Direction>
 Kernel<Direction> choose_kernel(const Direction& problem, const Launch& launch) {
-  const bool checked = problem.mask || launch.plan.tiling.ragged || !launch.aligned;
+  const bool checked = problem.mask || launch.plan.tiling.ragged || !launch.aligned ||
+ problem.shape.elements() * element_bytes(problem.dtype) / pack_bytes > UINT32_MAX;
   const Variant variant = checked                                             ? Variant::checked
                           : problem.activation.kind == ActivationKind::identity ? Variant::plain
                           : problem.activation.is_clamp()                       ? Variant::clamp
@@ -61,7 +62,10 @@ template <class Direction>
 bool start(const Direction& problem, Launch launch, const Context& context) {
   const Plan& plan = launch.plan;
   launch.aligned = is_aligned(problem);
+  launch.shared_slots = launch.reduces ? reduce_depth(std::is_same_v<Direction, Backward>) : map_depth;
+  launch.kept_slots = launch.reduces ? plan.slots - launch.shared_slots : 0;
   launch.active_threads = plan.active_threads();
+  launch.row_gap = plan.tiling.pitch * element_bytes(problem.dtype) / pack_bytes - plan.tiling.width;
   launch.rounds = divide_up(plan.tiling.slabs, plan.teams);
   launch.by_width = Divisor::of(plan.tiling.width);
   launch.by_slab_channels = Divisor::of(plan.tiling.slab_channels);

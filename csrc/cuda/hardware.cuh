@@ -48,24 +48,12 @@ BNEXT_DEVICE void prefetch_to_l2(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
-// Tells L2 whether a line will be read again.
-using Retention = uint64_t;
-BNEXT_DEVICE Retention retention(bool read_again) {
-  Retention again = 0, once = 0;
-#if __CUDA_ARCH__ >= 800
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(again));
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
-#endif
-  return read_again ? again : once;
-}
-
 // Copies from global to shared memory. Copies are committed in groups, and are complete, for the
 // thread that asked, once it has waited for their group. Before sm_80 they are ordinary loads.
-BNEXT_DEVICE void copy_pack_async(void* to, const void* from, Retention retention) {
+BNEXT_DEVICE void copy_pack_async(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(uint32_t(
-                   __cvta_generic_to_shared(to))),
-               "l"(from), "l"(retention)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
+               "l"(from)
                : "memory");
 #else
   *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
@@ -95,13 +83,11 @@ BNEXT_DEVICE void wait_for_copies() {
 #endif
 }
 
-BNEXT_DEVICE void store_pack(void* to, const uint32_t (&words)[4], Retention retention) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(words[0]),
-               "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(retention));
-#else
-  *static_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
-#endif
+// A `passing` store leaves L2 first, and so spares the lines that are about to be read again.
+BNEXT_DEVICE void store_pack(void* to, const uint32_t (&words)[4], bool passing) {
+  const uint4 pack{words[0], words[1], words[2], words[3]};
+  if (passing) __stcs(static_cast<uint4*>(to), pack);
+  else *static_cast<uint4*>(to) = pack;
 }
 
 BNEXT_DEVICE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }

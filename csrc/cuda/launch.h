@@ -32,7 +32,9 @@ struct Launch {
 
   bool aligned;  // every element tensor starts on a pack
   int side_bytes;
+  int kept_slots, shared_slots;  // of the ring; the second is a power of two
   int active_threads;
+  uint32_t row_gap;  // packs between a row's end and the next row, unless ragged
   uint32_t rounds;  // slabs per team
   Divisor by_width, by_slab_channels, by_team, by_stride;
   Divisor by_inner;  // of no meaning with one channel per slab
@@ -51,7 +53,8 @@ enum class Variant : uint8_t {
   plain,    // no activation
   clamp,    // relu and relu6
   general,  // any activation
-  checked,  // any activation, with a predicate per lane: masks, ragged packs, misaligned pointers
+  checked,  // any activation, with a predicate per lane: masks, ragged packs, misaligned pointers,
+            // and tensors whose packs cannot be numbered in 32 bits
 };
 
 // Defined in instances.cu, which is compiled once per dtype.

@@ -1,8 +1,8 @@
 // A thread's packs on their way through shared memory.
 //
-// Step i uses slot i mod slots. The reduce walks forward and leaves the newest steps in the ring.
-// The map walks back: it starts on those, and reads the older ones again, newest first, while L2 may
-// still have them. No other thread touches a thread's slots, so none of this needs a barrier.
+// The first steps each keep a slot from the reduce to the map. The rest take turns in the last few
+// slots. The map walks backwards, so that it reads those again newest first, while L2 may still have
+// them. No other thread touches a thread's slots, so none of this needs a barrier.
 #pragma once
 
 #include "cuda/slab.cuh"
@@ -31,50 +31,37 @@ class Ring {
 
  public:
   BNEXT_DEVICE Ring(const Launch& launch, const Slab& slab, const Sources& sources, char* memory)
-      : launch_(launch), slab_(slab), sources_(sources), memory_(memory) {
-    slots_ = launch.reduces ? launch.plan.slots : map_depth;
-  }
+      : launch_(launch), slab_(slab), sources_(sources), memory_(memory) {}
 
   BNEXT_DEVICE void start_reduce() const {
-    for (int step = 0; step < depth; ++step) request_for_reduce(step, step);
+    for (int step = 0; step < depth; ++step) request_for_reduce(step);
   }
 
   BNEXT_DEVICE Loaded next_to_reduce(int step) const {
     wait_for_copies<depth - 1>();
-    return loaded(step, slot_);
+    return loaded(step);
   }
 
-  BNEXT_DEVICE void done_reducing(int step) {
-    const int ahead = slot_ + depth;
-    request_for_reduce(step + depth, ahead < slots_ ? ahead : ahead - slots_);
-    slot_ = slot_ + 1 < slots_ ? slot_ + 1 : 0;
-  }
+  BNEXT_DEVICE void done_reducing(int step) const { request_for_reduce(step + depth); }
 
-  BNEXT_DEVICE void start_map() {
-    slot_ = slot_ ? slot_ - 1 : slots_ - 1;
-    for (int back = 0; back < map_depth; ++back) {
-      const int step = slab_.steps - 1 - back;
-      if (step >= 0) {
-        const Spot spot = slab_.locate(step);
-        if (!launch_.reduces) request(spot, slot_ - back, false);
-        request_side(spot, step);
-      }
+  BNEXT_DEVICE void start_map() const {
+    for (int back = 1; back <= map_depth; ++back) {
+      const int step = slab_.steps - back;
+      if (step >= 0 && !launch_.reduces) request(step);
+      if (step >= 0) request_side(step);
       commit_copies();
     }
   }
 
   BNEXT_DEVICE Loaded next_to_map(int step) const {
     wait_for_copies<map_depth - 1>();
-    return loaded(step, slot_);
+    return loaded(step);
   }
 
-  BNEXT_DEVICE void done_mapping(int step) {
-    if (step >= slots_) request(slab_.locate(step - slots_), slot_, false);
-    if (launch_.side_bytes && step >= map_depth) {
-      request_side(slab_.locate(step - map_depth), step - map_depth);
-    }
+  BNEXT_DEVICE void done_mapping(int step) const {
+    if (step - launch_.shared_slots >= launch_.kept_slots) request(step - launch_.shared_slots);
+    if (step >= map_depth) request_side(step - map_depth);
     commit_copies();
-    slot_ = slot_ ? slot_ - 1 : slots_ - 1;
   }
 
   // Keeps memory busy while the grid waits at its barrier.
@@ -87,7 +74,9 @@ class Ring {
   }
 
  private:
-  BNEXT_DEVICE Pack* cell(int slot, int stream) const {
+  BNEXT_DEVICE Pack* cell(int step, int stream) const {
+    const int turn = launch_.kept_slots + ((step - launch_.kept_slots) & (launch_.shared_slots - 1));
+    const int slot = step < turn ? step : turn;
     const uint32_t row = slot * streams(backward) + stream;
     return reinterpret_cast<Pack*>(memory_) + (row * launch_.plan.threads + thread_index());
   }
@@ -99,30 +88,30 @@ class Ring {
                       (uint32_t(step) % map_depth * threads + thread_index()) * launch_.side_bytes);
   }
 
-  BNEXT_DEVICE Loaded loaded(int step, int slot) const {
-    return {slab_.locate(step), cell(slot, 0), cell(slot, 1), side_cell(step)};
+  BNEXT_DEVICE Loaded loaded(int step) const {
+    return {slab_.locate(step), cell(step, 0), cell(step, 1), side_cell(step)};
   }
 
-  BNEXT_DEVICE void request(const Spot& spot, int slot, bool read_again) const {
-    const Retention keep = retention(read_again || (launch_.plan.hints & 1));
-    if (!backward || sources_.x) slab_.fetch(cell(slot, 0), sources_.x, spot, keep);
-    if (backward) slab_.fetch(cell(slot, 1), sources_.grad, spot, keep);
+  BNEXT_DEVICE void request(int step) const {
+    const Spot spot = slab_.locate(step);
+    if (!backward || sources_.x) slab_.fetch(cell(step, 0), sources_.x, spot);
+    if (backward) slab_.fetch(cell(step, 1), sources_.grad, spot);
   }
 
-  BNEXT_DEVICE void request_side(const Spot& spot, int step) const {
+  BNEXT_DEVICE void request_side(int step) const {
     if (backward && sources_.gates) {
-      copy_word_async(side_cell(step), sources_.gates + (slab_.gate_index(spot) & -gate_word_bytes));
+      const int64_t index = slab_.gate_index(slab_.locate(step));
+      copy_word_async(side_cell(step), sources_.gates + (index & -gate_word_bytes));
     } else if (sources_.residual) {
-      slab_.fetch(static_cast<Pack*>(side_cell(step)), sources_.residual, spot, retention(backward || (launch_.plan.hints & 1)));
+      slab_.fetch(static_cast<Pack*>(side_cell(step)), sources_.residual, slab_.locate(step));
     }
   }
 
-  BNEXT_DEVICE void request_for_reduce(int step, int slot) const {
+  BNEXT_DEVICE void request_for_reduce(int step) const {
     static_assert(!backward || depth == map_depth, "both passes use the side ring");
     if (step < slab_.steps) {
-      const Spot spot = slab_.locate(step);
-      request(spot, slot, !launch_.maps || step < slab_.steps - slots_);
-      if (backward) request_side(spot, step);
+      request(step);
+      if (backward) request_side(step);
     }
     commit_copies();
   }
@@ -131,7 +120,6 @@ class Ring {
   const Slab& slab_;
   const Sources sources_;
   char* const memory_;
-  int slots_, slot_ = 0;
 };
 
 }  // namespace bnext::cuda

@@ -43,12 +43,14 @@ class Slab {
     Spot spot;
     spot.item = first_item_ + step * launch_.by_stride.value;
     spot.row = launch_.by_width.quotient(spot.item);
-    const int64_t start = start_ + spot.row * launch_.plan.tiling.pitch;
     spot.in_run = int64_t(spot.item - spot.row * launch_.by_width.value) * lanes;
-    if constexpr (checked) spot.in_run -= start & (lanes - 1);
-    spot.offset = start + spot.in_run;
-    spot.lanes = Elements::all_lanes;
-    if constexpr (checked) {
+    if constexpr (!checked) {
+      spot.offset = int64_t(uint32_t(uint64_t(start_) / lanes) + spot.item + spot.row * launch_.row_gap) * lanes;
+      spot.lanes = Elements::all_lanes;
+    } else {
+      const int64_t start = start_ + spot.row * launch_.plan.tiling.pitch;
+      spot.in_run -= start & (lanes - 1);
+      spot.offset = start + spot.in_run;
       const int end = clamp(run_ - spot.in_run, clamp(problem_.shape.elements() - spot.offset, lanes));
       spot.lanes = ((1 << end) - 1) & (Elements::all_lanes << clamp(-spot.in_run, lanes));
     }
@@ -91,10 +93,10 @@ class Slab {
   }
 
   // Starts to copy a pack to shared memory. Lanes outside the slab get any value.
-  BNEXT_DEVICE void fetch(Pack* to, const void* tensor, const Spot& spot, Retention retention) const {
+  BNEXT_DEVICE void fetch(Pack* to, const void* tensor, const Spot& spot) const {
     const Stored* from = static_cast<const Stored*>(tensor) + spot.offset;
     if (!checked || (launch_.aligned && spot.offset + lanes <= problem_.shape.elements())) {
-      if (spot.lanes) copy_pack_async(to, from, retention);
+      if (spot.lanes) copy_pack_async(to, from);
     } else {
       struct {
         Stored of[lanes];
@@ -120,7 +122,7 @@ class Slab {
       for (int lane = 0; lane < lanes; ++lane) values[lane] = valid >> lane & 1 ? values[lane] : 0;
     }
     if (!checked || (launch_.aligned && spot.lanes == Elements::all_lanes)) {
-      store_pack(to, Elements::pack(values).words, retention(!(launch_.plan.hints & 2)));
+      store_pack(to, Elements::pack(values).words, launch_.plan.hints & 1);
     } else {
       BNEXT_UNROLL
       for (int lane = 0; lane < lanes; ++lane) {

@@ -30,10 +30,7 @@ inline void add_one(int64_t* counter) { *counter = uint64_t(*counter) + 1; }
 // A real read, so that ASan checks the address.
 inline void prefetch_to_l2(const void* from) { (void)char(*static_cast<const volatile char*>(from)); }
 
-using Retention = bool;
-inline Retention retention(bool read_again) { return read_again; }
-
-inline void copy_pack_async(void* to, const void* from, Retention) { shim::copy_async(to, from, 16); }
+inline void copy_pack_async(void* to, const void* from) { shim::copy_async(to, from, 16); }
 inline void copy_word_async(void* to, const void* from) { shim::copy_async(to, from, 4); }
 
 template <int newest_groups_to_leave>
@@ -41,7 +38,7 @@ void wait_for_copies() {
   shim::wait_for_copies(newest_groups_to_leave);
 }
 
-inline void store_pack(void* to, const uint32_t (&words)[4], Retention) {
+inline void store_pack(void* to, const uint32_t (&words)[4], bool) {
   shim::check_aligned(to, sizeof words);
   std::memcpy(to, words, sizeof words);
 }
