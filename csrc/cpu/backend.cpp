@@ -6,7 +6,6 @@
 #include <stdexcept>
 
 #include "cpu/build.h"
-#include "cpu/memory.h"
 
 namespace bnext {
 // clang-format off
@@ -56,36 +55,28 @@ const std::vector<InstructionSet> builds = [] {
 
 std::atomic<const InstructionSet*> in_use{&builds.front()};
 
-int64_t tensor_bytes(const Problem& problem) {
-  return problem.shape.elements() * element_bytes(problem.dtype);
-}
-
 }  // namespace
 
 void run(const Forward& problem, int threads) {
-  const Layout layout = make_layout(problem.shape, problem.mask);
-  if (problem.stage != Stage::reduce) {
-    prefer_huge_pages(problem.y, tensor_bytes(problem));
-    if (problem.gates) {
-      // The bytes that no kernel writes: the last row's may be unused too.
-      const int64_t written =
-          std::max<int64_t>(0, layout.gate_bytes() - layout.gate_pitch() / 8 * !layout.planar);
-      std::memset(problem.gates + written, 0, gate_bytes(problem.shape, problem.dtype) - written);
-    }
+  const Layout layout = make_layout(problem.shape, problem.dtype, problem.mask);
+  if (problem.gates) {
+    // No kernel writes the bytes past the layout's, or past the end of a short last row.
+    const int64_t rows = layout.planar ? 0 : std::min<int64_t>(layout.rows, 1);
+    const int64_t written = layout.gate_bytes() - rows * layout.gate_pitch() / 8;
+    std::memset(problem.gates + written, 0, gate_bytes(problem.shape, problem.dtype) - written);
   }
   in_use.load()->build_for(problem.dtype).forward(problem, layout, std::max(threads, 1));
 }
 
 void run(const Backward& problem, int threads) {
-  prefer_huge_pages(problem.grad_x, tensor_bytes(problem));
-  prefer_huge_pages(problem.grad_residual, tensor_bytes(problem));
-  const Layout layout = make_layout(problem.shape, problem.mask);
+  const Layout layout = make_layout(problem.shape, problem.dtype, problem.mask);
   in_use.load()->build_for(problem.dtype).backward(problem, layout, std::max(threads, 1));
 }
 
-int64_t gate_bytes(const Shape& shape, DType) {
+int64_t gate_bytes(const Shape& shape, DType dtype) {
   // Kernels read a whole pack's bits at the end of a row.
-  return std::max(make_layout(shape, false).gate_bytes(), make_layout(shape, true).gate_bytes()) +
+  return std::max(make_layout(shape, dtype, false).gate_bytes(),
+                  make_layout(shape, dtype, true).gate_bytes()) +
          widest_pack / 8;
 }
 

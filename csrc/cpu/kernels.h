@@ -9,11 +9,13 @@ namespace bnext::BNEXT_TARGET {
 // A position, or a distance, in the element tensors, the gate bits and the valid bits.
 struct Cursor {
   int64_t element, gate, valid;
+  int64_t ahead;  // the element to prefetch
 
   BNEXT_INLINE void operator+=(const Cursor& by) {
     element += by.element;
     gate += by.gate;
     valid += by.valid;
+    ahead += by.ahead;
   }
 };
 
@@ -34,8 +36,9 @@ struct Tile {
   // Two rows of `sum_pitch` Reals, with one pack per strand, which a summing kernel adds to.
   void* sums;
   int64_t sum_pitch;
-  // How many elements ahead to prefetch.
-  int64_t input_lead, output_lead;
+  int64_t input_lead;
+  // Whether whole packs are written past the cache. They must then be aligned.
+  bool streams;
 };
 
 enum Feature : unsigned {

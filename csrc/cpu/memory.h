@@ -1,7 +1,7 @@
 // Workspace, and the paging of large outputs.
 #pragma once
 
-#include <cstdint>
+#include "cpu/plan.h"
 
 namespace bnext::cpu {
 
@@ -20,8 +20,19 @@ class Workspace {
   void* aligned_;
 };
 
-// Faulting in a fresh output 4 KB at a time costs more than computing it. This asks for huge pages
-// within a large output, and changes nothing outside it. `output` may be null.
-void prefer_huge_pages(void* output, int64_t bytes);
+// An output is often memory that the allocator has just mapped, and faulting that in 4 KB at a time
+// costs more than computing it. These calls change no contents, and nothing outside the output.
+class OutputPages {
+ public:
+  // Asks for huge pages if the output is large and not mapped yet. `output` may be null.
+  OutputPages(void* output, int64_t bytes);
+
+  // Maps one part of such an output. Workers that write to the same huge page would otherwise each
+  // clear one, and all but one be thrown away.
+  void populate(int part, int parts) const;
+
+ private:
+  Range unmapped_{};
+};
 
 }  // namespace bnext::cpu

@@ -168,6 +168,26 @@ BNEXT_INLINE void store(T* to, const Pack<RealOf<T>>& pack) {
   if constexpr (Stored<T>::registers == 2) write_to(to + lanes<T>, stored.part[1]);
 }
 
+// Writes past the cache, to an aligned address. Call end_streaming() before another thread reads.
+template <class T>
+BNEXT_INLINE void stream(T* to, const Pack<RealOf<T>>& pack) {
+#ifdef BNEXT_X86
+  const Stored<T> stored = narrow<T>(pack);
+  BNEXT_X86(stream_ps)(reinterpret_cast<float*>(to), Floats(stored.part[0]));
+  if constexpr (Stored<T>::registers == 2) {
+    BNEXT_X86(stream_ps)(reinterpret_cast<float*>(to + lanes<T>), Floats(stored.part[1]));
+  }
+#else
+  store(to, pack);
+#endif
+}
+
+BNEXT_INLINE void end_streaming() {
+#ifdef BNEXT_X86
+  _mm_sfence();
+#endif
+}
+
 constexpr uint32_t first_lanes(int count) { return uint32_t((uint64_t{1} << count) - 1); }
 
 // The first `count` elements, fewer than a pack. The other lanes are unspecified. `roomy` says that

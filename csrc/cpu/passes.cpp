@@ -49,10 +49,10 @@ class ForwardJob {
                                                       : problem.momentum;
   }
 
-  void prepare(const Table<Real>& table) const {
+  void prepare(const Table<Real>& table, bool publishes) const {
     if (reduce.kernel) return choose_pivots(table);
     if (problem_.batch_stats) merge_ranks(table);
-    make_coefficients(table);
+    make_coefficients(table, publishes);
   }
 
   // Summing about a pivot k standard deviations from the mean loses a factor 1 + k^2 of precision.
@@ -77,7 +77,7 @@ class ForwardJob {
       const Moments<F> sums{count, column[row_mean_hi], column[row_sums], column[row_sums + 1]};
       set_moments(column, sums.centred());
     });
-    if (problem_.stage == Stage::whole) return make_coefficients(table);
+    if (problem_.stage == Stage::whole) return make_coefficients(table, true);
     for (int field = 0; field < forward_partial_rows; ++field) {
       table.write(moment_rows[field], row_of<Real>(problem_, problem_.partials, field));
     }
@@ -146,10 +146,11 @@ class ForwardJob {
   }
 
   // From the centred moments in the table, or from the running statistics.
-  void make_coefficients(const Table<Real>& table) const {
+  void make_coefficients(const Table<Real>& table, bool publishes) const {
     const Forward& problem = problem_;
     const bool batch_stats = problem.batch_stats;
-    const bool updates = batch_stats && (problem.running_mean.data || problem.running_var.data);
+    const bool updates =
+        publishes && batch_stats && (problem.running_mean.data || problem.running_var.data);
     table.read(row_weight, problem.weight, 1);
     table.read(row_bias, problem.bias);
     if (updates || !batch_stats) {
@@ -178,7 +179,7 @@ class ForwardJob {
       table.write(row_running_mean, problem.running_mean);
       table.write(row_running_var, problem.running_var);
     }
-    for (int row = 0; problem.stats && row < stats_rows; ++row) {
+    for (int row = 0; publishes && problem.stats && row < stats_rows; ++row) {
       table.write(row, row_of<Real>(problem, problem.stats, row));
     }
   }
@@ -226,7 +227,7 @@ class BackwardJob {
     if (outputs && !one_pass) map = make_pass(operands, outputs);
   }
 
-  void prepare(const Table<Real>& table) const {
+  void prepare(const Table<Real>& table, bool) const {
     for (int row = 0; row < stats_rows; ++row) {
       table.read(row, row_of<Real>(problem_, problem_.stats, row));
     }
@@ -300,7 +301,7 @@ template <class Real>
 void run(const Forward& problem, const cpu::Layout& layout, int threads) {
   const cpu::Validity validity(layout, problem.mask);
   ForwardJob<Real> job(problem, layout, validity);
-  Schedule<Real, ForwardJob<Real>>(job, layout, validity, problem.dtype, threads).run();
+  Schedule<Real, ForwardJob<Real>>(job, layout, validity, threads).run();
   job.count_batch();
 }
 
@@ -308,7 +309,7 @@ template <class Real>
 void run(const Backward& problem, const cpu::Layout& layout, int threads) {
   const cpu::Validity validity(layout, problem.mask);
   BackwardJob<Real> job(problem, validity);
-  Schedule<Real, BackwardJob<Real>>(job, layout, validity, problem.dtype, threads).run();
+  Schedule<Real, BackwardJob<Real>>(job, layout, validity, threads).run();
 }
 
 template <class Direction>

@@ -19,6 +19,8 @@ constexpr int64_t most_blocks = 256;
 constexpr int64_t most_planes = 128;
 // A group of each of up to four tensors stays in a 1 MB second-level cache between the passes.
 #define group_bytes KNOB(GROUP, 128 << 10)
+// A worker's share of an output, from which writing past the cache is faster.
+#define streaming_bytes KNOB(STREAM, 4 << 20)
 // Shorter contiguous reads defeat the hardware prefetcher.
 #define shortest_read KNOB(READ, 4096)
 
@@ -30,9 +32,17 @@ int64_t power_of_two_below(int64_t limit) {
 
 // Short planes waste lanes, but columns need each coefficient repeated, which takes many samples to
 // repay. A mask is cheap to read along a plane.
-bool walks_planes(const Shape& shape, bool masked) {
-  if (shape.inner == 1) return false;
-  return shape.inner >= (masked ? 16 : KNOB(PLANE, 32)) || shape.inner > 2 * shape.outer;
+bool walks_planes(const Shape& shape, int64_t bytes, bool masked) {
+  const int64_t inner = shape.inner;
+  if (inner == 1) return false;
+  if (KNOB(PLANE, 0)) return inner >= KNOB(PLANE, 0);
+  if (inner < (masked ? 16 : 32)) return inner > 2 * shape.outer;
+  if (masked || shape.outer < 16 || inner * bytes % cache_line == 0) return true;
+  if (inner < 96) return false;
+  // Only whole cache lines can be streamed, and rows may be aligned where planes are not.
+  return shape.elements() * bytes < 2 * streaming_bytes ||
+         shape.channels * inner * bytes % cache_line != 0 ||
+         std::lcm(inner, widest_pack) > most_columns;
 }
 
 // How many samples to put side by side, so that few lanes are idle at the end of a row.
@@ -45,19 +55,15 @@ int64_t choose_fold(int64_t width, int64_t samples, bool masked) {
   return fold;
 }
 
-// Whether the busiest worker has at most an eighth more than the average.
-bool divides_well(int64_t items, int64_t workers) {
-  return 8 * ceil_div(items, workers) * workers <= 9 * items;
-}
-
 }  // namespace
 
-Layout make_layout(const Shape& given, bool masked) {
+Layout make_layout(const Shape& given, DType dtype, bool masked) {
   Shape shape = given;
   if (shape.channels == 1) shape = {1, 1, shape.per_channel()};
   if (shape.per_channel() == 0) shape = {0, shape.channels, 1};
 
-  Layout layout{shape, walks_planes(shape, masked), 0, 0, 1, 1, 1, 1};
+  const int64_t bytes = element_bytes(dtype);
+  Layout layout{shape, bytes, walks_planes(shape, bytes, masked), 0, 0, 1, 1, 1, 1};
   int64_t blocks;
   if (layout.planar) {
     layout.segments = ceil_div(shape.inner, longest_segment);
@@ -71,8 +77,8 @@ Layout make_layout(const Shape& given, bool masked) {
     layout.fold = choose_fold(sample, shape.outer, masked);
     layout.width = layout.fold * sample;
     layout.rows = ceil_div(shape.outer, layout.fold);
-    layout.band =
-        std::max<int64_t>(KNOB(BAND, 4), KNOB(TILE, 2048) / round_up(layout.width, widest_pack));
+    layout.band = std::max<int64_t>(shape.inner > 1 ? KNOB(PBAND, 8) : KNOB(BAND, 4),
+                                    KNOB(TILE, 2048) / round_up(layout.width, widest_pack));
     // The partial sums are 2 rows per block.
     blocks = std::min(layout.rows / (layout.width > 1024 ? 128 : 32), shape.elements() / 16384);
   }
@@ -80,40 +86,49 @@ Layout make_layout(const Shape& given, bool masked) {
   return layout;
 }
 
-Plan make_plan(const Layout& layout, DType dtype, bool sums, int threads) {
+Plan make_plan(const Layout& layout, bool sums, int threads) {
   const Shape& shape = layout.shape;
-  const int64_t plane_bytes = shape.inner * element_bytes(dtype);
+  const int64_t plane_bytes = shape.inner * layout.element_bytes;
   const int64_t unit = layout.planar     ? 1
                        : layout.fold > 1 ? shape.channels
                                          : widest_pack / std::gcd(shape.inner, widest_pack);
   const int64_t units = ceil_div(shape.channels, unit);
-  const int64_t widest =
-      layout.planar ? most_planes : std::max(unit, most_columns / shape.inner / unit * unit);
   const int64_t narrowest = round_up(ceil_div(shortest_read, plane_bytes), unit);
-  int64_t workers = std::clamp<int64_t>(shape.elements() / elements_per_worker, 1, threads);
+  const int workers = int(std::clamp<int64_t>(shape.elements() / elements_per_worker, 1, threads));
+  const int64_t blocks = sums ? layout.blocks : std::max<int64_t>(layout.rows, 1);
+  Plan plan{layout, threads, 1, 1, blocks, 0, unit, false};
 
-  Plan plan{layout, threads, 1, false, layout.blocks, widest, unit};
-  if (!sums) plan.blocks = std::clamp<int64_t>(layout.rows, 1, workers == 1 ? 1 : 8 * workers);
-
-  const bool long_reads = shape.channels / workers >= narrowest;
-  const bool rows_divide = divides_well(plan.blocks, workers);
-  plan.by_channel = workers == 1 || plan.blocks == 1 ||
-                    (divides_well(units, workers) && (!rows_divide || (sums && long_reads)));
-  if (KNOB(PHASED, 0) && rows_divide) plan.by_channel = false;
-  if (plan.by_channel) {
-    workers = std::min(workers, units);
-    if (sums && layout.rows > 0) {
-      const int64_t cached = group_bytes / (shape.outer * plane_bytes) / unit * unit;
-      plan.group = std::min(std::max(cached, narrowest), widest);
+  // The busiest worker's share, raised by what its shape costs.
+  const auto cost = [&](int64_t channel_parts, int64_t block_parts) {
+    const int64_t channels = std::min(ceil_div(units, channel_parts) * unit, shape.channels);
+    double share = double(channels) * double(ceil_div(blocks, block_parts));
+    if (channel_parts > 1 && layout.rows > 1)
+      share *= 1 + KNOB(SPLIT, 512) / double(channels * plane_bytes);
+    // Meeting forgoes the reuse of cached groups, and adds up a partial sum from each part.
+    if (sums && block_parts > 1)
+      share *= KNOB(MEET, 110) / 100. + 8. * block_parts / shape.per_channel();
+    return share;
+  };
+  double least = cost(1, 1);
+  for (int parts = 1; parts <= std::min<int64_t>(workers, blocks); ++parts) {
+    const int channel_parts = int(std::min<int64_t>(workers / parts, units));
+    // Later candidates win ties without sums, when sharing out rows keeps to memory order.
+    if (const double candidate = cost(channel_parts, parts); candidate <= least) {
+      least = candidate;
+      plan.channel_parts = channel_parts;
+      plan.block_parts = parts;
     }
-  } else {
-    const auto items = [&] { return plan.blocks * ceil_div(shape.channels, plan.group); };
-    plan.group = std::min(plan.group, units * unit);
-    while (plan.group > unit && !divides_well(items(), workers)) plan.group -= unit;
-    workers = std::min(workers, items());
   }
-  plan.group = std::min(plan.group, units * unit);
-  plan.workers = int(workers);
+  if (!sums) plan.blocks = plan.block_parts;
+
+  plan.group =
+      layout.planar ? most_planes : std::max(unit, most_columns / shape.inner / unit * unit);
+  if (sums && plan.block_parts == 1 && layout.rows > 0) {
+    const int64_t cached = group_bytes / (shape.outer * plane_bytes) / unit * unit;
+    plan.group = std::min(plan.group, std::max(cached, narrowest));
+  }
+  plan.group = std::min(plan.group, ceil_div(units, plan.channel_parts) * unit);
+  plan.streams = layout.is_aligned() && layout.tensor_bytes() >= plan.workers() * streaming_bytes;
   return plan;
 }
 

@@ -9,6 +9,7 @@ namespace bnext::cpu {
 
 // The most elements that any build handles in one step. Cuts within a row are multiples of it.
 inline constexpr int64_t widest_pack = 32;
+inline constexpr int64_t cache_line = 64;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -38,6 +39,7 @@ struct Range {
 // it. Nor can a channel's result depend on which other channels are walked with it.
 struct Layout {
   Shape shape;
+  int64_t element_bytes;
   bool planar;
   int64_t rows;
   int64_t width;     // planar: elements in a segment. Otherwise: columns
@@ -51,44 +53,51 @@ struct Layout {
   constexpr int64_t gate_bytes() const {
     return (planar ? shape.outer * shape.channels : rows) * gate_pitch() / 8;
   }
+  constexpr int64_t tensor_bytes() const { return shape.elements() * element_bytes; }
+  // Whether every plane or row starts a cache line, if the tensor does.
+  constexpr bool is_aligned() const {
+    return (planar ? shape.inner : width) * element_bytes % cache_line == 0;
+  }
   constexpr int64_t columns_per_channel() const { return fold * shape.inner; }
 };
 
-Layout make_layout(const Shape& shape, bool masked);
+Layout make_layout(const Shape& shape, DType dtype, bool masked);
 
-// Channels are walked in groups. `by_channel` gives each worker its own channels, and it finishes a
-// group while that is in cache. Otherwise the workers share out (block, group) pairs, and meet
-// between the passes.
+// The workers form a grid: each has one part of the channels and one part of the blocks, and walks
+// its channels in groups. With one part of blocks, a worker finishes each group while that is in
+// cache, and waits for nobody. Otherwise the workers meet between the passes.
 struct Plan {
   Layout layout;
   int threads;  // the size of the pool
-  int workers;  // how many of them have work
-  bool by_channel;
+  int channel_parts, block_parts;
   int64_t blocks;  // the layout's, if there is anything to sum
   int64_t group;   // the most channels in a group
   int64_t unit;    // groups start at multiples of this
+  bool streams;    // whether outputs are too large to be worth keeping in cache
 
-  // Calls use(channels, blocks) for each piece of one worker's share, first to last or last to
-  // first.
-  template <class Use>
-  __attribute__((always_inline)) void for_each_piece(int worker, bool reversed, Use&& use) const {
-    const Range all{0, layout.shape.channels};
-    const Range channels = by_channel ? all.part(worker, workers, unit) : all;
-    const int64_t groups = ceil_div(channels.size(), group);
-    const Range items =
-        by_channel ? Range{0, groups} : Range{0, groups * blocks}.part(worker, workers);
-    for (int64_t i = 0; i < items.size(); ++i) {
-      const int64_t item = reversed ? items.end - 1 - i : items.begin + i;
-      const int64_t block = item / groups;
-      use(channels.part(item % groups, groups, unit),
-          by_channel ? Range{0, blocks} : Range{block, block + 1});
-    }
+  constexpr int workers() const { return channel_parts * block_parts; }
+  constexpr Range channels_of(int worker) const {
+    return Range{0, layout.shape.channels}.part(worker % channel_parts, channel_parts, unit);
+  }
+  constexpr Range blocks_of(int worker) const {
+    return Range{0, blocks}.part(worker / channel_parts, block_parts);
+  }
+  constexpr Range rows_of(int64_t block) const { return Range{0, layout.rows}.part(block, blocks); }
+  // Whether one worker has all of these blocks.
+  constexpr bool is_undivided(Range range) const {
+    const auto owner = [&](int64_t block) { return ((block + 1) * block_parts - 1) / blocks; };
+    return owner(range.begin) == owner(range.end - 1);
   }
 
-  constexpr Range rows_of(int64_t block) const { return Range{0, layout.rows}.part(block, blocks); }
+  template <class Use>
+  __attribute__((always_inline)) void for_each_group(int worker, Use&& use) const {
+    const Range channels = channels_of(worker);
+    const int64_t groups = ceil_div(channels.size(), group);
+    for (int64_t i = 0; i < groups; ++i) use(channels.part(i, groups, unit));
+  }
 };
 
 // `sums` says whether the call has a reducing pass.
-Plan make_plan(const Layout& layout, DType dtype, bool sums, int threads);
+Plan make_plan(const Layout& layout, bool sums, int threads);
 
 }  // namespace bnext::cpu

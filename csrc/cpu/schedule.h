@@ -2,7 +2,8 @@
 //
 // A job has two passes, `reduce` and `map`, either of which may be absent, and these steps on a
 // table of channels:
-//   prepare(table)   sets the coefficients that its first pass needs
+//   prepare(table, publishes)  sets the coefficients that its first pass needs. Several workers
+//                    may prepare the same channels, and only one of them writes results
 //   recentre(table)  given the sums, returns true if it moved a pivot and wants them again
 //   finalize(table)  given the sums, writes per-channel results and the map's coefficients
 #pragma once
@@ -14,148 +15,174 @@
 
 namespace bnext::BNEXT_TARGET {
 
-// Rows of the table that follow the kernels' coefficients. The first are the jobs' to use. Each
-// block has two rows of sums, and the first block's receive the total.
-enum WorkRow { row_spare = row_intercept + 1, row_sums = row_spare + 6 };
+// Rows of the table that follow the kernels' coefficients. The spare ones are the jobs' to use. The
+// two rows of sums are the top of a stack of such pairs.
+enum WorkRow { row_spare = row_intercept + 1, row_sums = row_spare + 4 };
 
 template <class Real, class Job>
 class Schedule {
  public:
-  Schedule(Job& job, const cpu::Layout& layout, const cpu::Validity& validity, DType dtype,
-           int threads)
+  Schedule(Job& job, const cpu::Layout& layout, const cpu::Validity& validity, int threads)
       : job_(job),
         validity_(validity),
-        plan_(cpu::make_plan(layout, dtype, job.reduce.kernel, threads)),
-        pitch_(pitch_for(plan_.by_channel ? plan_.group : layout.shape.channels)),
-        table_size_((row_sums + 2 * (job.reduce.kernel ? plan_.blocks : 1)) * pitch_),
-        // A spare cache line keeps neighbouring workers out of each other's prefetches.
-        worker_size_(Walker<Real>::scratch_size(plan_) + plan_.by_channel * table_size_ + 16),
-        workspace_((plan_.workers * worker_size_ + !plan_.by_channel * table_size_) *
-                   sizeof(Real)) {}
+        plan_(cpu::make_plan(layout, job.reduce.kernel, threads)),
+        meets_(job.reduce.kernel && plan_.block_parts > 1),
+        own_pitch_(pitch_for(plan_.group)),
+        shared_pitch_(pitch_for(layout.shape.channels)),
+        table_rows_(row_sums + 2 * (job.reduce.kernel ? 1 + __builtin_ctzll(plan_.blocks) : 1)),
+        walker_size_(Walker<Real>::scratch_size(plan_)),
+        worker_size_(walker_size_ + table_rows_ * own_pitch_),
+        workspace_(sizeof(Real) * (plan_.workers() * worker_size_ +
+                                   meets_ * (table_rows_ + 2 * plan_.blocks) * shared_pitch_)),
+        outputs_{{writer().output, layout.tensor_bytes()},
+                 {writer().grad_residual, layout.tensor_bytes()}} {}
 
   void run() {
-    if (!plan_.by_channel) job_.prepare(shared_table());
+    if (meets_) job_.prepare(shared_table(), true);
     // Always the whole pool: libgomp ends the threads that a smaller team leaves out.
     cpu::run_team(
-        plan_.workers > 1 ? plan_.threads : 1,
-        [](void* self, cpu::Team team) {
-          Schedule& schedule = *static_cast<Schedule*>(self);
-          schedule.plan_.by_channel ? schedule.run_by_channel(team) : schedule.run_by_pass(team);
-        },
-        this);
+        plan_.workers() > 1 ? plan_.threads : 1,
+        [](void* self, cpu::Team team) { static_cast<Schedule*>(self)->work(team); }, this);
   }
 
  private:
+  const Operands& writer() const { return (job_.map.kernel ? job_.map : job_.reduce).operands; }
+
   Real* scratch(int worker) const {
     return static_cast<Real*>(workspace_.data()) + worker * worker_size_;
   }
+  Table<Real> own_table(int worker, Range channels) const {
+    return {scratch(worker) + walker_size_, own_pitch_, channels};
+  }
+  // After its usual rows come two for each block, where workers leave sums that start at it.
   Table<Real> shared_table() const {
-    return {scratch(plan_.workers), pitch_, {0, plan_.layout.shape.channels}};
+    return {scratch(plan_.workers()), shared_pitch_, {0, plan_.layout.shape.channels}};
+  }
+  int64_t shared_row(Range blocks) const { return table_rows_ + 2 * blocks.begin; }
+
+  void work(cpu::Team team) {
+    for (const cpu::OutputPages& output : outputs_) output.populate(team.member, team.size);
+    meets_ ? work_together(team) : work_apart(team);
   }
 
+  // Calls use(worker, walker, channels) for each group of this thread's workers.
   template <class Use>
-  BNEXT_INLINE void for_own_workers(cpu::Team team, Use&& use) const {
-    for (int worker = team.member; worker < plan_.workers; worker += team.size) use(worker);
-  }
-
-  void reduce_block(const Walker<Real>& walker, const Table<Real>& table, int64_t block) const {
-    walker.reduce(plan_.rows_of(block), table.row(row_sums + 2 * block), table.pitch);
-  }
-
-  // Pairwise; the number of blocks is a power of two.
-  void add_blocks(const Table<Real>& table) const {
-    for (int64_t half = plan_.blocks; half > 1; half /= 2) {
-      for (int64_t row = row_sums; row < row_sums + half; ++row) {
-        table.for_each_column(
-            [&](auto column) { column.set(row, column[row] + column[row + half]); });
-      }
+  void for_own_groups(cpu::Team team, Use&& use) const {
+    for (int worker = team.member; worker < plan_.workers(); worker += team.size) {
+      Walker<Real> walker(plan_, validity_, scratch(worker));
+      plan_.for_each_group(worker, [&](Range channels) { use(worker, walker, channels); });
     }
   }
 
-  void run_by_channel(cpu::Team team) {
-    for_own_workers(team, [&](int worker) {
-      Walker<Real> walker(plan_, validity_, scratch(worker));
-      plan_.for_each_piece(worker, false, [&](Range channels, Range) {
-        const Table<Real> table{scratch(worker) + Walker<Real>::scratch_size(plan_), pitch_,
-                                channels};
-        job_.prepare(table);
-        if (job_.reduce.kernel) {
-          const auto reduce = [&] {
-            walker.begin(job_.reduce, table);
-            for (int64_t block = 0; block < plan_.blocks; ++block)
-              reduce_block(walker, table, block);
-            add_blocks(table);
-          };
-          reduce();
-          if (job_.recentre(table)) reduce();
-          job_.finalize(table);
-        }
-        if (job_.map.kernel) {
-          walker.begin(job_.map, table);
-          walker.map({0, plan_.layout.rows});
-        }
-      });
+  // Blocks are added as a binary tree, whoever sums them. This leaves the sums of one node of it at
+  // `row`. sum_whole(node, row) does that for a node that it need not split, and says if it did.
+  template <class SumWhole>
+  static void sum_tree(const Table<Real>& table, Range node, int64_t row, SumWhole&& sum_whole) {
+    if (sum_whole(node, row)) return;
+    sum_tree(table, node.part(0, 2), row, sum_whole);
+    sum_tree(table, node.part(1, 2), row + 2, sum_whole);
+    table.for_each_column([&](auto column) {
+      column.set(row, column[row] + column[row + 2]);
+      column.set(row + 1, column[row + 1] + column[row + 3]);
     });
   }
 
-  // Calls use(walker, table, block) for this thread's pieces of a pass.
-  template <class Use>
-  void share_pass(cpu::Team team, const Pass& pass, bool reversed, Use&& use) const {
-    for_own_workers(team, [&](int worker) {
-      Walker<Real> walker(plan_, validity_, scratch(worker));
-      int64_t begun = -1;
-      plan_.for_each_piece(worker, reversed, [&](Range channels, Range blocks) {
-        const Table<Real> table = shared_table().slice(channels);
-        if (channels.begin != begun) walker.begin(pass, table);
-        begun = channels.begin;
-        use(walker, table, blocks.begin);
-      });
+  void reduce(const Walker<Real>& walker, const Table<Real>& table, Range node) const {
+    sum_tree(table, node, row_sums, [&](Range blocks, int64_t row) {
+      if (blocks.size() > 1) return false;
+      walker.reduce(plan_.rows_of(blocks.begin), table.row(row), table.pitch);
+      return true;
     });
   }
 
-  // Leaves the totals in the table, and calls use(table) for this thread's share of the channels.
-  template <class Use>
-  void reduce_together(cpu::Team team, Use&& use) const {
-    share_pass(team, job_.reduce, false, [&](auto& walker, auto& table, int64_t block) {
-      reduce_block(walker, table, block);
-    });
-    team.wait_for_all();
-    use();
-    team.wait_for_all();
-  }
-
-  void run_by_pass(cpu::Team team) {
-    if (job_.reduce.kernel) {
-      const Table<Real> all = shared_table();
-      const Table<Real> own =
-          all.slice(all.channels.part(team.member, team.size, cpu::widest_pack));
-      bool pending = false;
-      reduce_together(team, [&] {
-        if (own.channels.size() == 0) return;
-        add_blocks(own);
-        pending = job_.recentre(own);
-        pending ? again_.store(true) : job_.finalize(own);
-      });
-      if (again_.load()) {
-        reduce_together(team, [&] {
-          if (!pending) return;
-          add_blocks(own);
-          job_.finalize(own);
-        });
+  void work_apart(cpu::Team team) const {
+    for_own_groups(team, [&](int worker, Walker<Real>& walker, Range channels) {
+      const Table<Real> table = own_table(worker, channels);
+      const Range blocks = plan_.blocks_of(worker);
+      job_.prepare(table, blocks.begin == 0);
+      if (job_.reduce.kernel) {
+        const auto sum = [&] {
+          walker.begin(job_.reduce, table);
+          reduce(walker, table, blocks);
+        };
+        sum();
+        if (job_.recentre(table)) sum();
+        job_.finalize(table);
       }
+      if (!job_.map.kernel) return;
+      walker.begin(job_.map, table);
+      walker.map({plan_.rows_of(blocks.begin).begin, plan_.rows_of(blocks.end - 1).end});
+    });
+  }
+
+  // Sums the largest nodes that lie within each worker's blocks, so that few sums change cores.
+  void publish_sums(cpu::Team team) const {
+    for_own_groups(team, [&](int worker, Walker<Real>& walker, Range channels) {
+      const Table<Real> own = own_table(worker, channels), shared = shared_table().slice(channels);
+      walker.begin(job_.reduce, shared);
+      for (Range left = plan_.blocks_of(worker); left.size() > 0;) {
+        int64_t size = 1;
+        while (left.begin % (2 * size) == 0 && 2 * size <= left.size()) size *= 2;
+        const Range node{left.begin, left.begin + size};
+        reduce(walker, own, node);
+        own.copy_pair(row_sums, shared, shared_row(node));
+        left.begin = node.end;
+      }
+    });
+    team.wait_for_all();
+  }
+
+  void collect_sums(const Table<Real>& table) const {
+    sum_tree(table, {0, plan_.blocks}, row_sums, [&](Range node, int64_t row) {
+      if (!plan_.is_undivided(node)) return false;
+      table.copy_pair(shared_row(node), table, row);
+      return true;
+    });
+  }
+
+  void work_together(cpu::Team team) {
+    const Table<Real> all = shared_table();
+    const Table<Real> own = all.slice(all.channels.part(team.member, team.size, cpu::widest_pack));
+    bool waits = false;
+    publish_sums(team);
+    if (own.channels.size() > 0) {
+      collect_sums(own);
+      waits = job_.recentre(own);
+      waits ? sum_again_.store(true) : job_.finalize(own);
+    }
+    team.wait_for_all();
+    if (sum_again_.load()) {
+      publish_sums(team);
+      if (waits) {
+        collect_sums(own);
+        job_.finalize(own);
+      }
+      team.wait_for_all();
     }
     if (!job_.map.kernel) return;
-    // What was summed last is the likeliest to be in cache.
-    share_pass(team, job_.map, job_.reduce.kernel && KNOB(REVERSE, 1),
-               [&](auto& walker, auto&, int64_t block) { walker.map(plan_.rows_of(block)); });
+    for_own_groups(team, [&](int worker, Walker<Real>& walker, Range channels) {
+      walker.begin(job_.map, all.slice(channels));
+      // What was summed last is the likeliest to be in cache.
+      const Range blocks = plan_.blocks_of(worker);
+      if (!KNOB(REVERSE, 1))
+        return walker.map({plan_.rows_of(blocks.begin).begin, plan_.rows_of(blocks.end - 1).end});
+      const int64_t run =
+          cpu::ceil_div(KNOB(RUN, 256 << 10) * plan_.blocks, plan_.layout.tensor_bytes());
+      for (int64_t end = blocks.end; end > blocks.begin; end -= run) {
+        walker.map(
+            {plan_.rows_of(at_least(end - run, blocks.begin)).begin, plan_.rows_of(end - 1).end});
+      }
+    });
   }
 
   Job& job_;
   const cpu::Validity& validity_;
   const cpu::Plan plan_;
-  const int64_t pitch_, table_size_, worker_size_;
+  const bool meets_;
+  const int64_t own_pitch_, shared_pitch_, table_rows_, walker_size_, worker_size_;
   const cpu::Workspace workspace_;
-  std::atomic<bool> again_{false};
+  const cpu::OutputPages outputs_[2];
+  std::atomic<bool> sum_again_{false};
 };
 
 }  // namespace bnext::BNEXT_TARGET

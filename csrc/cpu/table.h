@@ -91,6 +91,12 @@ struct Table {
     for_each_column([&](Column column) { column.set(index, value - F{}); });
   }
 
+  // Copies two rows to a table of the same channels, and leaves its padding alone.
+  void copy_pair(int64_t index, const Table& to, int64_t to_index) const {
+    for (int i = 0; i < 2; ++i)
+      write_elements(row(index + i), channels.size(), to.row(to_index + i), 1);
+  }
+
   // `absent` stands in for a vector that is not given.
   void read(int64_t index, const ChannelVector& from, Real absent = 0) const {
     if (!from.data) return fill(index, absent);

@@ -21,7 +21,7 @@ struct Step {
 
   BNEXT_INLINE Pack<Real> read(const void* tensor) const {
     const T* from = static_cast<const T*>(tensor) + at.element;
-    prefetch<0>(from, tile.input_lead);
+    prefetch<0>(static_cast<const T*>(tensor), at.ahead + tile.input_lead);
     if constexpr (Partial) {
       return load_first(from, tile.partial_lanes, at.element + size <= operands.elements);
     }
@@ -30,7 +30,8 @@ struct Step {
 
   BNEXT_INLINE void write(void* tensor, const Pack<Real>& pack) const {
     T* to = static_cast<T*>(tensor) + at.element;
-    prefetch<1>(to, tile.output_lead);
+    if (!Partial && tile.streams) return stream(to, pack);
+    prefetch<1>(static_cast<const T*>(tensor), at.ahead);
     if constexpr (Partial) return store_first(to, tile.partial_lanes, pack);
     store(to, pack);
   }

@@ -1,6 +1,7 @@
 // Cuts a range of channels and rows into tiles for a kernel, in either layout.
 #pragma once
 
+#include <algorithm>
 #include "cpu/kernels.h"
 #include "cpu/knob.h"
 #include "cpu/table.h"
@@ -25,7 +26,13 @@ class Walker {
   }
 
   Walker(const cpu::Plan& plan, const cpu::Validity& validity, Real* scratch)
-      : layout_(plan.layout), validity_(validity), sums_(scratch), pitch_(scratch_pitch(plan)) {}
+      : layout_(plan.layout),
+        validity_(validity),
+        sums_(scratch),
+        pitch_(scratch_pitch(plan)),
+        // Lines that are written in pieces, with other lines in between, stream badly.
+        may_stream_(plan.streams &&
+                    (layout_.planar || size * layout_.element_bytes >= cpu::cache_line)) {}
 
   // Names the pass and the channels of the calls that follow.
   void begin(const Pass& pass, const Table<Real>& table) {
@@ -41,7 +48,10 @@ class Walker {
     }
   }
 
-  void map(Range rows) const { layout_.planar ? walk_planes(rows) : walk_columns(rows); }
+  void map(Range rows) const {
+    walk(rows);
+    if (may_stream_) end_streaming();
+  }
 
   // Sets each channel's two sums over `rows`, at `totals` and `totals + pitch`.
   void reduce(Range rows, Real* totals, int64_t pitch) const {
@@ -118,6 +128,8 @@ class Walker {
     return sum_lanes(sum);
   }
 
+  void walk(Range rows) const { layout_.planar ? walk_planes(rows) : walk_columns(rows); }
+
   Tile blank_tile() const {
     Tile tile;
     tile.coefficients = coefficients_;
@@ -125,6 +137,13 @@ class Walker {
     tile.planar = layout_.planar;
     tile.sums = sums_;
     tile.sum_pitch = pitch_;
+    const uintptr_t addresses =
+        uintptr_t(pass_->operands.output) | uintptr_t(pass_->operands.grad_residual);
+    tile.streams = may_stream_ && addresses % cpu::cache_line == 0;
+    tile.input_lead =
+        KNOB(NEXT, 0) && pass_->operands.output && !(pass_->operands.features & with_sums)
+            ? channels_.size() * layout_.shape.inner
+            : 0;
     return tile;
   }
 
@@ -134,19 +153,25 @@ class Walker {
     const int64_t gate_pitch = layout_.gate_pitch();
     Tile tile = blank_tile();
     tile.strands = channels_.size();
-    tile.strand_stride = {shape.inner, gate_pitch, 0};
-    tile.step_stride = {size, size, size};
-    tile.input_lead =
-        KNOB(PIN, 0) < 0 ? shape.channels * shape.inner * -KNOB(PIN, 0) : KNOB(PIN, 0);
-    tile.output_lead =
-        KNOB(POUT, 0) < 0 ? shape.channels * shape.inner * -KNOB(POUT, 0) : KNOB(POUT, 0);
+    tile.strand_stride = {shape.inner, gate_pitch, 0, shape.inner};
+    tile.step_stride = {size, size, size, size};
+    // Short tiles prefetch the next sample's, and long ones themselves.
+    const int64_t along = KNOB(ALONG, 2048) / layout_.element_bytes;
+    const bool is_short =
+        layout_.segments == 1 && channels_.size() < shape.channels &&
+        channels_.size() * shape.inner * layout_.element_bytes <= KNOB(SHORT, 16384);
     int64_t sample = rows.begin / layout_.segments;
     int64_t position = rows.begin % layout_.segments * layout_.width;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t plane = sample * shape.channels + channels_.begin;
       const int64_t length = smaller(layout_.width, shape.inner - position);
-      tile.start = {plane * shape.inner + position, plane * gate_pitch + position,
-                    sample * validity_.row_pitch + position};
+      const int64_t element = plane * shape.inner + position;
+      const int64_t lead = !is_short                  ? along
+                           : sample + 1 < shape.outer ? shape.channels * shape.inner
+                                                      : channels_.size() * shape.inner -
+                                                            sample * shape.channels * shape.inner;
+      tile.start = {element, plane * gate_pitch + position, sample * validity_.row_pitch + position,
+                    element + lead};
       tile.whole_steps = length / size;
       tile.partial_lanes = int(length % size);
       tile.partial_steps = tile.partial_lanes > 0;
@@ -169,21 +194,26 @@ class Walker {
 
   void walk_bands(Range rows, int64_t columns) const {
     const int64_t first = channels_.begin * layout_.shape.inner, whole = columns / size * size;
-    const Cursor down{layout_.width, layout_.gate_pitch(), validity_.row_pitch};
+    const Cursor down{layout_.width, layout_.gate_pitch(), validity_.row_pitch, layout_.width};
+    const bool contiguous = columns == layout_.width;
+    const int64_t lead = contiguous ? std::max(KNOB(MINLEAD, 0) / layout_.element_bytes,
+                                               layout_.band * layout_.width * KNOB(LEAD, 1))
+                                    : KNOB(CALONG, 1024) / layout_.element_bytes;
     const auto cursor = [&](int64_t row, int64_t column) {
-      return Cursor{row * down.element + column, row * down.gate + column,
-                    row * down.valid + column * validity_.column_pitch};
+      const int64_t element = row * down.element + column;
+      return Cursor{element, row * down.gate + column,
+                    row * down.valid + column * validity_.column_pitch, element + lead};
     };
     Tile body = blank_tile();
     body.strands = columns / size;
-    body.strand_stride = cursor(0, size);
+    body.strand_stride = {size, size, size * validity_.column_pitch, size};
     body.step_stride = down;
     body.partial_steps = 0;
     body.partial_lanes = int(columns % size);
-    body.input_lead =
-        KNOB(CIN, 0) < 0 ? layout_.band * layout_.width * -KNOB(CIN, 0) : KNOB(CIN, 0);
-    body.output_lead =
-        KNOB(COUT, 0) < 0 ? layout_.band * layout_.width * -KNOB(COUT, 0) : KNOB(COUT, 0);
+    if (contiguous && KNOB(LINEAR, 1) && whole == columns) {
+      body.step_stride.ahead = size;
+      body.strand_stride.ahead = size * layout_.band;
+    }
     Tile edge = body;
     edge.strands = 1;
     edge.whole_steps = 0;
@@ -203,6 +233,7 @@ class Walker {
   const cpu::Validity& validity_;
   Real* sums_;
   int64_t pitch_;
+  bool may_stream_;
   const Pass* pass_ = nullptr;
   Range channels_{};
   Real* coefficients_ = nullptr;
