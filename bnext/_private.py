@@ -135,7 +135,14 @@ def mark_constant(function: Callable[..., Any]) -> None:
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-real_tensors = _find("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
+def _assert_on_host(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+assert_on_device = _find("_assert_async", _assert_on_host)
+
+without_modes = _find("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
 """A context in which no dispatch mode is active."""
 
 

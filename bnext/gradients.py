@@ -75,8 +75,11 @@ def backward(
     grad: Tensor, saved: Saved, eps: float, needs: tuple[bool, ...], gather: Gather | None = None
 ) -> list[Tensor | None]:
     """The gradients of (x, weight, bias, residual), None where `needs` is false."""
-    if gather is None and not torch.is_grad_enabled() and _private.is_ordinary(grad):
-        return ops.backward(grad, *saved, needs)
+    if not torch.is_grad_enabled() and _private.is_ordinary(grad):
+        if gather is None:
+            return ops.backward(grad, *saved, needs)
+        if not _private.is_recording():
+            return list(_native.kernels.backward(grad, *saved, *needs, gather))  # type: ignore[call-arg]
     return _by_formula(grad, saved, eps, needs, gather)
 
 

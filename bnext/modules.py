@@ -78,7 +78,10 @@ def _exchange(
     layer._check_input_dim(x)
     recorded = torch.is_grad_enabled()
     needs_backward = recorded and (
-        x.requires_grad or any(each.requires_grad for each in layer.parameters())
+        x.requires_grad
+        or any(
+            each is not None and each.requires_grad for each in (layer.weight, layer.bias, residual)
+        )
     )
     gather = PollingGather(group, ranks, needs_backward) if x.is_cpu else Gather(group, ranks)
     if needs_backward or not recorded or not x.is_floating_point():
@@ -86,7 +89,7 @@ def _exchange(
     # This rank needs no gradient, but another may, and would wait for this one in backward.
     y = run_layer(layer, x.detach().requires_grad_(), activation, residual, mask, gather)
     if isinstance(gather, PollingGather) and gather.nobody_needs_backward():
-        return y if residual is not None and residual.requires_grad else y.detach()
+        return y.detach()
     return y
 
 
@@ -134,15 +137,18 @@ class _Layer(_BatchNorm):
     def _scripted_forward(
         self, x: Tensor, activation: str | None, residual: Tensor | None, mask: Tensor | None
     ) -> Tensor:
-        self._check_input_dim(x)
+        if self.training:
+            self._check_input_dim(x)
         tracks = not self.training or self.track_running_stats
         mean = self.running_mean if tracks else None
         variance = self.running_var if tracks else None
-        return scripted.normalize(
+        y = scripted.normalize(
             x, mean, variance, self.weight, self.bias, self.training or mean is None,
             self.momentum, self.eps, activation, residual, mask,
             self.num_batches_tracked if self.training and tracks else None,
         )  # fmt: skip
+        self._check_input_dim(y)  # a second use of x would keep freezing from folding the layer
+        return y
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         """Be a leaf to torch.fx, as torch's layers are: the mode and hooks are not traced in."""

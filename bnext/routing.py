@@ -141,7 +141,7 @@ def compiler_prefers_ops(call: Call) -> bool:
 def _has_kernels(device: torch.device) -> bool:
     if device.type == "cpu":
         return True
-    with _private.real_tensors():
+    with _private.without_modes():
         empty = torch.empty(0, 0, device=device)
         try:
             _native.kernels.forward(empty, *[None] * 7, True, 0.0, 1.0, 0, 0.0, 0, None)  # type: ignore[call-arg]
@@ -157,7 +157,15 @@ _private.mark_constant(_has_kernels)
 def _through_torch(call: Call, gather: Gather | None) -> Tensor:
     check(call, gather is not None)
     recording = _private.is_recording()
-    if recording or gather is not None or not _is_plain(call) or call.x.numel() == 0:
+    if recording or not _is_plain(call):
+        return _without_kernels(call, gather, recording)
+    if gather is not None:
+        # One rank alone may be under a dispatch mode, and must exchange what the others do.
+        with _private.without_modes():
+            if not is_observed():
+                activation = call.activation, call.activation_parameter
+                return normalize(*call[:8], activation, *call[10:], gather)
+    if gather is not None or call.x.numel() == 0:
         return _without_kernels(call, gather, recording)
     if torch.compiler.is_dynamo_compiling():
         if not call.batch_stats and not _needs_grad(call):

@@ -16,10 +16,15 @@ def _copy(vector: Tensor | None) -> Tensor | None:
     return None if vector is None else vector.clone()
 
 
-def _overwrite(buffer: Tensor, value: Tensor) -> None:
-    """Write through the one operator that freezing overlooks: a running mean with momentum 1."""
-    unused = torch.ones_like(buffer)
-    torch.batch_norm(torch.stack([value, value]), None, None, buffer, unused, True, 1.0, 1.0, False)
+def _overwrite(buffer: Tensor, value: Tensor) -> Tensor:
+    """Write through the one operator that freezing overlooks: a running mean with momentum 1.
+
+    It returns zeros, which the output must use, or TorchScript removes the write.
+    """
+    twice, unused = torch.stack([value, value]), torch.ones_like(buffer)
+    return torch.batch_norm(twice, None, None, buffer, unused, True, 1.0, 1.0, False)[
+        0
+    ].nan_to_num()
 
 
 def _check(call: Call) -> None:
@@ -65,14 +70,13 @@ def normalize(
     if not batch_stats:
         return formula.with_running_statistics(call)
     moments = formula.batch_moments(x, mask)
-    y = formula.with_batch_moments(call, moments)
     updates = formula.updated_state(call, moments, moments.count >= 2)
     if running_mean is not None and running_var is not None:
-        _overwrite(running_mean, updates[0][1])
-        _overwrite(running_var, updates[1][1])
+        zeros = _overwrite(running_mean, updates[0][1]) + _overwrite(running_var, updates[1][1])
+        moments = formula.Moments(moments[0], moments[1], moments[2] + zeros, moments[3])
     if counter is not None:
         counter.copy_(updates[-1][1])
-    return y
+    return formula.with_batch_moments(call, moments)
 
 
 def batch_norm(

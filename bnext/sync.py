@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import _private
 from .formula import Moments
 
 
@@ -26,9 +27,16 @@ class Gather:
 
     def join(self, local: Moments) -> Moments:
         """The moments of all ranks' values, differentiable to any order."""
-        fields = (local.count.expand_as(local.pivot), local.pivot, local.offset, local.variance)
-        counts, pivots, offsets, variances = _Stack.apply(torch.stack(fields), self).unbind(1)
-        counts, pivots = counts.detach(), pivots.detach()
+        # The kernels send other fields in the same shape. A negative count tells the two apart.
+        marked = (-1 - local.count).expand_as(local.pivot)
+        fields = torch.stack((marked, local.pivot, local.offset, local.variance))
+        marks, pivots, offsets, variances = _Stack.apply(fields, self).unbind(1)
+        counts, pivots = -1 - marks.detach(), pivots.detach()
+        _private.assert_on_device(
+            (counts >= 0).all(),
+            "this rank runs SyncBatchNorm through torch while another runs bnext's kernels. "
+            "Give every rank a build with kernels for its device, and the same kind of input.",
+        )
         count = counts.sum(0)
         shares = counts / count.clamp(min=1)
         pivot = (shares * pivots).sum(0)

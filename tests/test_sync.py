@@ -1,0 +1,398 @@
+"""SyncBatchNorm in real processes, against one process on the joined batch."""
+
+import contextlib
+import copy
+import os
+import time
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from backends import needs_gpu
+from oracle import Call, assert_close, expected
+from ranks import Ranks
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import bnext
+from bnext import _native, routing
+
+CHANNELS = 5
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    with Ranks(4, tmp_path_factory.mktemp("ranks")) as ranks:
+        yield ranks
+
+
+class Batch:
+    """A joined batch, what one process makes of it, and this rank's share of both."""
+
+    def __init__(
+        self, rank, sizes, tail=(3, 2), dtype=torch.float64, device="cpu", activation=None,
+        residual=False, masked=False, group=None, mean=3.0,
+    ):  # fmt: skip
+        shape = (sum(sizes), CHANNELS, *tail)
+        x, grad, skip = torch.randn(3, *shape).to(device, dtype)
+        x = x + mean
+        mask = (torch.rand(shape[0], *tail) < 0.6).to(device) if masked else None
+        if masked:
+            x = x.masked_fill(~mask.unsqueeze(1), torch.nan)
+        wide = torch.promote_types(dtype, torch.float32)
+        self.layer = bnext.SyncBatchNorm(CHANNELS, process_group=group, device=device, dtype=wide)
+        nn.init.normal_(self.layer.weight)
+        nn.init.normal_(self.layer.bias)
+        state = [each.clone() for each in self.layer.state_dict().values()][:4]
+        self.joined = Call(
+            x, grad, *state, skip if residual else None, mask, activation, True, 0.1, 1e-5
+        )
+        self.expected = expected(self.joined)
+        self.own = slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
+        self.group = group
+        self.x = x[self.own].clone().requires_grad_()
+        self.grad = grad[self.own]
+        self.residual = skip[self.own].clone().requires_grad_() if residual else None
+        self.mask = mask[self.own] if masked else None
+
+    def forward(self, x):
+        return self.layer(x, self.joined.activation, self.residual, self.mask)
+
+    def check(self, forward=None):
+        y = (self.forward if forward is None else forward)(self.x)
+        y.backward(self.grad)
+        assert_close(y, self.expected["y"][self.own], "y")
+        for name in ("x", "residual"):
+            tensor = getattr(self, name)
+            if tensor is not None and tensor.requires_grad:
+                assert_close(tensor.grad, self.expected[f"grad_{name}"][self.own], name)
+        if self.layer.weight.requires_grad:
+            for name, parameter in self.layer.named_parameters():
+                dist.all_reduce(parameter.grad, group=self.group)
+                assert_close(parameter.grad, self.expected[f"grad_{name}"], name)
+        for name in ("running_mean", "running_var"):
+            assert_close(getattr(self.layer, name), self.expected[name], name)
+        assert self.layer.num_batches_tracked == 1
+        assert_same_on_every_rank(self.layer, self.group)
+
+
+def assert_same_on_every_rank(model, group=None):
+    for buffer in model.buffers():
+        first = buffer.clone()
+        dist.broadcast(first, group=group, group_src=0)
+        assert torch.equal(buffer, first)
+
+
+def without_kernels():
+    routing._warned = True
+    return mock.patch.object(_native.kernels, "forward", side_effect=_native.Unavailable("none"))
+
+
+CASES = {
+    "even": {"sizes": (2, 2, 2, 2)},
+    "uneven": {"sizes": (7, 1, 0, 3), "activation": "relu", "residual": True},
+    "single values": {"sizes": (1, 1, 0, 0), "tail": ()},
+    "one rank has all": {"sizes": (0, 0, 4, 0), "activation": "gelu"},
+    "masked": {"sizes": (3, 1, 0, 2), "tail": (9,), "masked": True, "activation": "silu"},
+    "masked residual": {"sizes": (1, 1, 5, 1), "tail": (), "masked": True, "residual": True},
+    "volume": {"sizes": (1, 2, 1, 1), "tail": (2, 3, 2), "dtype": torch.bfloat16},
+    "count beyond float16": {"sizes": (1, 2, 0, 1), "tail": (70001,), "dtype": torch.float16},
+    "large mean": {"sizes": (9, 1, 4, 2), "dtype": torch.float32, "mean": 1e6},
+}
+
+
+def joined_batch(rank, case, route):
+    batch = Batch(rank, **CASES[case])
+    if route == "kernels":
+        return batch.check()
+    with without_kernels():
+        batch.check()
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("route", ["kernels", "formula"])
+def test_equals_one_process(four, case, route):
+    four.run(joined_batch, case, route)
+
+
+def subgroups(rank, partition):
+    groups = [dist.new_group(members) for members in partition]
+    for members, group in zip(partition, groups, strict=True):
+        if rank in members:
+            sizes = [member + 1 for member in members]
+            Batch(members.index(rank), sizes, group=group, activation="elu").check()
+        else:
+            with pytest.raises(ValueError, match="not a member"):
+                bnext.SyncBatchNorm(2, process_group=group)(torch.randn(3, 2))
+
+
+@pytest.mark.parametrize("partition", [[[0, 2], [1, 3]], [[0, 1, 3], [2]]], ids=str)
+def test_subgroups(four, partition):
+    four.run(subgroups, partition)
+
+
+def count_collectives(rank):
+    batch = Batch(rank, (2, 1, 0, 3), activation="relu", residual=True)
+    count = dist.group.WORLD._get_sequence_number_for_group
+    before = count()
+    y = batch.forward(batch.x)
+    assert count() == before + 1
+    y.backward(batch.grad)
+    assert count() == before + 2
+    plain = nn.BatchNorm2d(CHANNELS, dtype=torch.float64).eval()
+    plain.load_state_dict(batch.layer.state_dict())
+    assert_close(batch.layer.eval()(batch.x), plain(batch.x))
+    assert count() == before + 2
+
+
+def test_one_collective_each_way_and_none_in_eval(four):
+    four.run(count_collectives)
+
+
+def differing_needs(rank, frozen):
+    batch = Batch(rank, (2, 3, 1, 2))
+    batch.x.requires_grad_(rank % 2 == 0)
+    batch.layer.requires_grad_(not frozen)
+    batch.check()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_ranks_that_need_different_gradients(four, frozen):
+    four.run(differing_needs, frozen)
+
+
+def nobody_needs_gradients(rank):
+    batch = Batch(rank, (2, 3, 1, 2))
+    batch.layer.requires_grad_(False)
+    y = batch.forward(batch.x.detach())
+    assert not y.requires_grad
+    assert_close(y, batch.expected["y"][batch.own])
+
+
+def test_frozen_layer_builds_no_graph(four):
+    four.run(nobody_needs_gradients)
+
+
+def overflow(rank):
+    batch = Batch(rank, (2, 2, 2, 2))
+    if rank == 2:
+        batch.x.detach()[0, 0, 0, 0] = torch.inf
+    assert not batch.forward(batch.x)[:, 0].isfinite().any()
+    assert batch.layer.running_mean[0] == 0 and batch.layer.running_var[0] == 1
+    assert_close(batch.layer.running_var[1:], batch.expected["running_var"][1:])
+    assert_same_on_every_rank(batch.layer)
+
+
+def test_overflow_on_one_rank(four):
+    four.run(overflow)
+
+
+def too_few_values(rank, sizes):
+    layer = bnext.SyncBatchNorm(CHANNELS)
+    x = torch.randn(sizes[rank], CHANNELS, requires_grad=True)
+    y = layer(x)
+    y.sum().backward()
+    assert (y == 0).all() and (x.grad == 0).all() and (layer.weight.grad == 0).all()
+    torch.testing.assert_close(layer.state_dict(), nn.BatchNorm1d(CHANNELS).state_dict())
+
+
+@pytest.mark.parametrize("sizes", [(0, 0, 0, 0), (0, 1, 0, 0)], ids=str)
+def test_under_two_values_in_all(four, sizes):
+    four.run(too_few_values, sizes)
+
+
+def wrapped(rank, wrapper):
+    batch = Batch(rank, (2, 1, 0, 3), activation="relu")
+    if wrapper == "compile":
+        return batch.check(torch.compile(batch.forward, backend="aot_eager"))
+    batch.check(lambda x: checkpoint(batch.forward, x, use_reentrant=wrapper == "reentrant"))
+
+
+@pytest.mark.parametrize("wrapper", ["checkpoint", "reentrant", "compile"])
+def test_checkpoint_and_compile(four, wrapper):
+    four.run(wrapped, wrapper)
+
+
+def observed_on_one_rank(rank):
+    batch = Batch(rank, (2, 1, 0, 3), activation="relu")
+    with FlopCounterMode(display=False) if rank == 0 else contextlib.nullcontext():
+        batch.check()
+
+
+def test_dispatch_mode_on_one_rank(four):
+    four.run(observed_on_one_rank)
+
+
+def mixed_builds(rank):
+    batch = Batch(rank, (2, 1, 2, 3))
+    if rank == 1:
+        with without_kernels(), pytest.raises(RuntimeError, match="every rank a build"):
+            batch.forward(batch.x)
+    else:
+        batch.forward(batch.x)
+
+
+def test_one_rank_without_kernels_is_an_error(four):
+    four.run(mixed_builds)
+
+
+def gradient_penalty(rank):
+    batch = Batch(rank, (2, 1, 0, 3), activation="relu", residual=True)
+
+    def penalty_gradient(x, y):
+        (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    joined = batch.joined
+    x = joined.x.clone().requires_grad_()
+    y = nn.functional.batch_norm(x, None, None, joined.weight, joined.bias, True)
+    reference = penalty_gradient(x, (y + joined.residual).relu())
+    assert_close(penalty_gradient(batch.x, batch.forward(batch.x)), reference[batch.own])
+
+
+def test_second_derivative(four):
+    four.run(gradient_penalty)
+
+
+class CalledTwice(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.linear = nn.Linear(3, CHANNELS, bias=False)
+        self.norm = bnext.BatchNormAct(kind(CHANNELS, momentum=None), "tanh")
+
+    def forward(self, x):
+        y = self.norm(self.linear(x))
+        return self.norm(y, residual=y)
+
+
+def model_twins(kind, device="cpu"):
+    ours, stock = CalledTwice(kind), CalledTwice(nn.BatchNorm1d)
+    stock.load_state_dict(ours.state_dict())
+    return ours.to(device, torch.float64), stock.to(device, torch.float64)
+
+
+def train(model, batches):
+    """The loss calls the model twice, and DDP rewrites the buffers in between."""
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.3)
+    for x in batches:
+        optimiser.zero_grad()
+        (model(x).square().mean() + model(x.cos()).mean()).backward()
+        optimiser.step()
+
+
+def data_parallel(rank, synchronised, device="cpu"):
+    size = dist.get_world_size()
+    ours, stock = model_twins(bnext.SyncBatchNorm if synchronised else bnext.BatchNorm1d, device)
+    batches = torch.randn(3, 4 * size, 3, dtype=torch.float64).to(device)
+    train(stock, batches)
+    train(DistributedDataParallel(ours), batches.chunk(size, 1)[rank] if synchronised else batches)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+@pytest.mark.parametrize("synchronised", [True, False])
+def test_distributed_data_parallel(four, synchronised):
+    four.run(data_parallel, synchronised)
+
+
+def fully_sharded(rank, version):
+    """Parameters and input are bfloat16, the buffers stay float32, and stock refuses that."""
+    from torch.distributed import fsdp
+    from torch.distributed.device_mesh import init_device_mesh
+
+    ours, stock = (model.float() for model in model_twins(bnext.BatchNorm1d))
+    if version == 1:
+        precision = fsdp.MixedPrecision(torch.bfloat16, _module_classes_to_ignore=())
+        model = fsdp.FullyShardedDataParallel(
+            ours, mixed_precision=precision, device_id=torch.device("cpu"), use_orig_params=True
+        )
+    else:
+        precision = fsdp.MixedPrecisionPolicy(torch.bfloat16)
+        model = fsdp.fully_shard(ours, mesh=init_device_mesh("cpu", (4,)), mp_policy=precision)
+    batches = torch.randn(2, 64, 3)
+    train(model, batches)
+    train(stock, batches)
+    y = model(batches[0])
+    assert y.dtype == torch.bfloat16 and y.grad_fn.name() == "BatchNormFunctionBackward"
+    torch.testing.assert_close(y.float(), stock(batches[0]), atol=0.05, rtol=0)
+    torch.testing.assert_close(
+        ours.norm.bn.running_var, stock.norm.bn.running_var, atol=0, rtol=0.02
+    )
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_fsdp_mixed_precision(four, version):
+    four.run(fully_sharded, version)
+
+
+def lose_a_rank(rank):
+    """Rank 2 stays alive but silent, which only a timeout reveals. Then it exits."""
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    for how, layer_group in (("silent", group), ("dead", None)):
+        layer = bnext.SyncBatchNorm(CHANNELS, process_group=layer_group)
+        before = copy.deepcopy(layer.state_dict())
+        dist.barrier()
+        if rank == 2:
+            if how == "dead":
+                os._exit(0)
+            continue
+        start = time.monotonic()
+        with pytest.raises(RuntimeError):
+            layer(torch.randn(4, CHANNELS))
+        assert time.monotonic() - start < 15
+        torch.testing.assert_close(layer.state_dict(), before, atol=0, rtol=0)
+
+
+def test_lost_rank_gives_an_error_and_keeps_the_buffers(tmp_path):
+    with Ranks(3, tmp_path, timeout=12) as ranks:
+        ranks.run(lose_a_rank, dying=[2])
+
+
+def test_without_a_process_group_it_is_plain(device):
+    ours, stock = model_twins(bnext.SyncBatchNorm, device)
+    batches = torch.randn(2, 4, 3, dtype=torch.float64, device=device)
+    train(ours, batches)
+    train(stock, batches)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+def cuda_tensors(rank):
+    for case in CASES.values():
+        first, second, third, fourth = case["sizes"]
+        Batch(rank, **{**case, "sizes": (first + second, third + fourth)}, device="cuda").check()
+    batch = Batch(rank, (2, 3), device="cuda")
+    batch.x.requires_grad_(rank == 0)
+    batch.layer.requires_grad_(False)
+    batch.check()
+    data_parallel(rank, True, "cuda")
+
+
+@needs_gpu
+def test_two_gloo_ranks_on_one_gpu(tmp_path):
+    with Ranks(2, tmp_path) as ranks:
+        ranks.run(cuda_tensors)
+
+
+def one_nccl_rank(rank):
+    """A group of one skips the collective, so this passes the layer its Gather directly."""
+    batch = Batch(rank, (6,), device="cuda", activation="relu", residual=True, masked=True)
+    gather = bnext.sync.Gather(None, 1)
+
+    def forward(x, layer=batch.layer):
+        return bnext.modules.run_layer(layer, x, "relu", batch.residual, batch.mask, gather)
+
+    batch.check(forward)
+    cumulative = bnext.SyncBatchNorm(CHANNELS, momentum=None, device="cuda", dtype=torch.float64)
+    torch.cuda.set_sync_debug_mode("error")
+    forward(batch.x, cumulative).backward(batch.grad)
+    torch.cuda.set_sync_debug_mode("default")
+    data_parallel(rank, True, "cuda")
+
+
+@needs_gpu
+def test_one_nccl_rank_never_waits_for_the_device(tmp_path):
+    with Ranks(1, tmp_path, "nccl") as ranks:
+        ranks.run(one_nccl_rank)
