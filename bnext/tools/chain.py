@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
+from .eager import inline_only
 from .known import ALLOCATING, FUNCTIONS, IDENTITY, Activation, activation_of, is_watched
 
 LAYERS = (BatchNorm2d, BatchNorm1d, BatchNorm3d, SyncBatchNorm)
@@ -158,3 +159,7 @@ def _add(y: Any, other: Any, form: str) -> Any:
         y += other
         return y
     return y + other if form == "+" else other + y
+
+
+inline_only(finished, *(method for method in vars(Chain).values() if callable(method)))
+inline_only(Chain.normalize, Chain.may_hold, Chain.fits, _add, callees_too=True)

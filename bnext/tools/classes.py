@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 from ..modules import BatchNorm2d, SyncBatchNorm
 from . import source
 from .chain import Chain, Conversion, finished
+from .eager import inline_only
 from .rewrite import Rewritten, rewrite
 from .rules import is_written_in, ruled_methods
 
@@ -40,7 +41,7 @@ def rewritten_methods(stock: type) -> dict[str, Rewritten]:
     return {name: method for name, method in methods.items() if method is not None}
 
 
-def block_class(stock: type[nn.Module]) -> type[nn.Module]:
+def block_class(stock: Any) -> type[nn.Module]:
     """The subclass whose methods fuse, or `stock` itself if none can."""
     # A class that pickles in its own way could not be told to come back converted.
     if stock.__reduce_ex__ is not object.__reduce_ex__ or stock.__reduce__ is not object.__reduce__:
@@ -114,6 +115,8 @@ def _rewritten_class(
 
     def extend(block: Any, chain: Chain) -> Chain:
         return chain.enter(block, forward)
+
+    inline_only(extend)
 
     functions = {name: method.function for name, method in methods}
     return _subclass((stock,), functions, extend if forward else None, (block_class, stock))

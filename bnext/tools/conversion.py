@@ -164,7 +164,7 @@ def _called_with_extras(block: nn.Module) -> Iterator[nn.Module]:
     calls = [
         ast.unparse(call.func).partition("[")[0]
         for owner in stock_class(class_of(block)).__mro__
-        if not owner.__module__.startswith(("torch.", "torchvision.", "timm.", "transformers."))
+        if not owner.__module__.startswith(("bnext.", "torch.", "torchvision.", "timm."))
         for method in vars(owner).values()
         if isinstance(method, FunctionType) and (node := source.definition(method))
         for call in ast.walk(node)
@@ -172,4 +172,4 @@ def _called_with_extras(block: nn.Module) -> Iterator[nn.Module]:
     ]
     for name, child in candidates:
         if f"self.{name}" in calls:
-            yield from (child,) if class_of(child) in _STOCK else child.children()
+            yield from child.modules()

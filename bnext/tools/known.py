@@ -1,7 +1,6 @@
 """What a module or function computes, as far as fusing needs to know. Asked anew at every call."""
 
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 
 from .. import _private
 from ..activations import describe
+from .eager import inline_only
 
 Activation = tuple[str, float]
 IDENTITY: Activation = ("identity", 1.0)
@@ -52,20 +52,20 @@ def _idle(rate: str) -> Callable[[Any], Activation | None]:
     return lambda module: None if module.training and getattr(module, rate) else IDENTITY
 
 
-# Keyed by where `forward` was written, so that no library is imported and a patch does not match.
-_FORWARDS: dict[tuple[str, str], Callable[[Any], Activation | None]] = {
-    ("torch.nn.modules.dropout", "Dropout.forward"): _idle("p"),
-    ("torch.nn.modules.dropout", "Dropout2d.forward"): _idle("p"),
-    ("torchvision.ops.stochastic_depth", "StochasticDepth.forward"): _idle("p"),
-    ("timm.layers.drop", "DropPath.forward"): _idle("drop_prob"),
-    ("timm.layers.drop", "DropBlock2d.forward"): _idle("drop_prob"),
-    ("timm.layers.activations", "GELU.forward"): _always("gelu"),
-    ("timm.layers.activations", "GELUTanh.forward"): _always("gelu_tanh"),
-    ("timm.layers.activations", "Sigmoid.forward"): _always("sigmoid"),
-    ("timm.layers.activations", "Swish.forward"): _always("silu"),
-    ("timm.layers.activations", "Tanh.forward"): _always("tanh"),
-    ("transformers.activations", "SiLUActivation.forward"): _always("silu"),
-    ("transformers.activations", "GELUActivation.forward"): (
+# Keyed by name, so that no library is imported.
+_CLASSES: dict[tuple[str, str], Callable[[Any], Activation | None]] = {
+    ("torch.nn.modules.dropout", "Dropout"): _idle("p"),
+    ("torch.nn.modules.dropout", "Dropout2d"): _idle("p"),
+    ("torchvision.ops.stochastic_depth", "StochasticDepth"): _idle("p"),
+    ("timm.layers.drop", "DropPath"): _idle("drop_prob"),
+    ("timm.layers.drop", "DropBlock2d"): _idle("drop_prob"),
+    ("timm.layers.activations", "GELU"): _always("gelu"),
+    ("timm.layers.activations", "GELUTanh"): _always("gelu_tanh"),
+    ("timm.layers.activations", "Sigmoid"): _always("sigmoid"),
+    ("timm.layers.activations", "Swish"): _always("silu"),
+    ("timm.layers.activations", "Tanh"): _always("tanh"),
+    ("transformers.activations", "SiLUActivation"): _always("silu"),
+    ("transformers.activations", "GELUActivation"): (
         lambda module: ("gelu", 1.0) if module.act is F.gelu else None
     ),
 }
@@ -73,12 +73,14 @@ _FORWARDS: dict[tuple[str, str], Callable[[Any], Activation | None]] = {
 
 def activation_of(module: nn.Module) -> Activation | None:
     """What calling the module does right now, if a kernel can do that in its place."""
-    forward = type(module).forward
-    if not isinstance(forward, FunctionType) or hasattr(forward, "__wrapped__"):
-        return None
-    if forward.__module__ in ("torch.nn.modules.activation", "torch.nn.modules.linear"):
+    cls = type(module)
+    if getattr(cls.forward, "__module__", "") != cls.__module__ or hasattr(
+        cls.forward, "__wrapped__"
+    ):
+        return None  # inherited by a subclass, or patched
+    if cls.__module__ in ("torch.nn.modules.activation", "torch.nn.modules.linear"):
         return describe(module)
-    meaning = _FORWARDS.get((forward.__module__, forward.__qualname__))
+    meaning = _CLASSES.get((cls.__module__, cls.__name__))
     return None if meaning is None else meaning(module)
 
 
@@ -86,3 +88,6 @@ def is_watched(module: nn.Module) -> bool:
     """Whether calling the module does more than run its class's `forward`."""
     state = module.__dict__
     return "forward" in state or "_compiled_call_impl" in state or _private.has_hooks(module)
+
+
+inline_only(activation_of, is_watched, callees_too=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -58,11 +58,7 @@ def recalibrate(model: Model, batches: Iterable[Any], *, progress: bool = True) 
     with bar, torch.no_grad(), uncompiled(), _eval_mode(network), contextlib.ExitStack() as stack:
         for watcher in watchers:
             stack.enter_context(watcher.watching())
-        count = 0
-        for batch in ranks.in_step(bar):
-            _feed(network, batch, device)
-            count += 1
-    count = ranks.conclude(count)
+        count = ranks.run(bar, lambda batch: _feed(network, batch, device))
     if not count:
         raise ValueError("batches is empty, so there are no statistics to take")
     _store(watchers, count)
@@ -105,7 +101,7 @@ class _Watcher(TorchFunctionMode):
             yield
 
     def see(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        x = args[0] if args else kwargs.get("input", kwargs.get("x"))
+        x: Any = args[0] if args else kwargs.get("input", kwargs.get("x"))
         layer._check_input_dim(x)
         if x.size(1) != self.mean.numel():
             raise RuntimeError(
@@ -143,29 +139,30 @@ class _Ranks:
         self.watchers = [watcher for watcher in watchers if watcher.group is not None]
         self.groups = {watcher.group: watcher.mean.device for watcher in self.watchers}
         self.is_follower = bool(self.groups) and dist.get_rank() != 0
-        self.error: Exception | None = None
 
-    def in_step(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """The batches. Layers synchronise while every rank has one, and then go on alone."""
+    def run(self, batches: Iterable[Any], feed: Callable[[Any], None]) -> int:
+        """Feed the batches and join the populations. Return the most batches that a rank had.
+
+        Layers synchronise while every rank has a batch, and then go on alone.
+        """
         together = any(watcher.synchronises for watcher in self.watchers)
+        count, failure, feeding = 0, None, False
         try:
             for batch in batches:
                 together = together and not self.largest(0)
                 for watcher in self.watchers:
                     watcher.in_step = together
-                yield batch
-        except Exception as error:  # the other ranks must hear of it
-            self.error = error
+                feeding = True
+                feed(batch)
+                count, feeding = count + 1, False
+        except Exception as error:
+            if together and feeding:  # the others wait in some layer, and cannot be told
+                raise
+            failure = error
         if together:
             self.largest(1)
-
-    def conclude(self, count: int) -> int:
-        """Join the populations, and return the most batches that any rank had."""
-        failed = self.largest(self.error is not None)
-        if self.error is not None:
-            raise self.error
-        if failed:
-            raise RuntimeError("another rank failed to read its batches. No statistics changed.")
+        if self.largest(failure is not None):
+            raise failure or RuntimeError("another rank failed. No statistics changed.")
         for watcher in self.watchers:
             watcher.population.join(watcher.group)
         return self.largest(count)

@@ -21,7 +21,9 @@ def add_rule(block: Block) -> Block:
     """
     if not (isinstance(block, type) and issubclass(block, nn.Module)):
         raise TypeError(f"block is {block!r}, expected a subclass of torch.nn.Module")
-    _added.update(cls for cls in block.__mro__ if not cls.__module__.startswith("torch."))
+    # Its own project's base classes count too, but not a framework's.
+    package = block.__module__.partition(".")[0]
+    _added.update(cls for cls in block.__mro__ if cls.__module__.partition(".")[0] == package)
     return block
 
 

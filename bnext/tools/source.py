@@ -51,16 +51,16 @@ def rebuild(function: FunctionType, node: ast.FunctionDef, **extra: object) -> F
 def _functions(text: str, flags: int) -> list[tuple[ast.FunctionDef, CodeType]]:
     try:
         tree = ast.parse(text)
-        classes = [node for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
+        apart = [n for n in tree.body if not isinstance(n, ast.Import | ast.ImportFrom)]
         # A notebook compiles each statement apart from the cell's imports, into other bytecode.
         modules = [
             compile(ast.Module(body, []), "", "exec", flags, dont_inherit=True)
-            for body in (tree.body, classes)
+            for body in (tree.body, apart)
         ]
     except SyntaxError:
         return []
     nodes = {
-        (node.name, [*node.decorator_list, node][0].lineno): node
+        (node.name, min([node.lineno, *(each.lineno for each in node.decorator_list)])): node
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef)
     }

@@ -1,0 +1,121 @@
+"""Converted models under torch's compilers and tracers."""
+
+import pytest
+import torch
+from comparison import assert_same, images, kernel_calls, pair, residual_block, unit
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+models = pytest.importorskip("torchvision.models")
+layers = pytest.importorskip("timm.layers")
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+
+
+@pytest.fixture
+def twins():
+    torch.compiler.reset()
+    return pair(
+        nn.Sequential(
+            unit(nn.SiLU()),
+            residual_block(downsample=True),
+            models.mobilenetv2.InvertedResidual(4, 4, 1, 1),
+            models.inception.BasicConv2d(4, 4, kernel_size=1),
+            layers.ConvNormAct(4, 4, act_layer="gelu"),
+        )
+    )
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_compile(twins, training):
+    stock, converted = (model.train(training) for model in twins)
+    converted.compile(fullgraph=True, backend="aot_eager")
+    assert_same(converted, stock, images())
+
+
+def test_a_graph_break_leaves_every_layer_compiled():
+    class Break(nn.Module):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return x
+
+    def convolutions_compiled(model):
+        nodes = []
+        torch.compiler.reset()
+        torch.compile(model, backend=lambda graph, _: nodes.extend(graph.graph.nodes) or graph)(x)
+        return sum(node.target is torch.conv2d for node in nodes)
+
+    others = [nn.Softplus(), nn.Mish(), nn.SELU(), nn.CELU(), nn.Softsign(), nn.Hardshrink()]
+    x = images()
+    stock, converted = pair(unit(nn.ReLU(), Break(), *others, Break(), residual_block()))
+    assert convolutions_compiled(converted) >= convolutions_compiled(stock) >= 2
+    assert_same(converted, stock, x)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(twins, strict):
+    stock, converted = (model.eval() for model in twins)
+    x = images()
+    programs = [torch.export.export(model, (x,), strict=strict) for model in (converted, stock)]
+    torch.testing.assert_close(programs[0].module()(x), stock(x))
+    assert "bnext" not in str(programs[0].graph)
+    torch.testing.assert_close(torch.export.unflatten(programs[0])(x), stock(x))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_script(twins, training):
+    stock, converted = (model.train(training) for model in twins)
+    modules = list(converted.modules())
+    assert_same(torch.jit.script(converted), stock, images())
+    assert list(converted.modules()) == modules
+
+
+def test_script_of_an_overloaded_forward():
+    stock, converted = pair(models.DenseNet(4, (1, 1), 8).eval())
+    x = images(2, 3, 16, 16)
+    torch.testing.assert_close(torch.jit.script(converted)(x), stock(x))
+
+
+def test_trace(twins):
+    stock, converted = (model.eval() for model in twins)
+    x = images()
+    torch.testing.assert_close(torch.jit.trace(converted, images())(x), stock(x))
+
+
+def test_fx_keeps_the_mode_switchable(twins):
+    stock, converted = twins
+    traced = torch.fx.symbolic_trace(converted)
+    for training in (False, True):
+        x = images()
+        torch.testing.assert_close(traced.train(training)(x), stock.train(training)(x))
+
+
+def test_feature_extraction_finds_the_same_nodes():
+    from torchvision.models.feature_extraction import create_feature_extractor, get_graph_node_names
+
+    stock, converted = pair(nn.Sequential(unit(nn.ReLU6()), residual_block()))
+    assert get_graph_node_names(converted) == get_graph_node_names(stock)
+    x = images()
+    actual, expected = (
+        create_feature_extractor(m, ["0.1", "1.add"])(x) for m in (converted, stock)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint(twins, reentrant):
+    stock, converted = twins
+    forward = converted.forward
+    converted.forward = lambda x: checkpoint(forward, x, use_reentrant=reentrant)
+    with kernel_calls() as calls:
+        assert_same(converted, stock, images())
+    assert sum(fused == "add + relu" for fused, _, _ in calls) == 2
+
+
+def test_per_sample_gradients(twins):
+    x = images().unsqueeze(1)
+    actual, expected = (
+        torch.vmap(torch.func.grad(lambda x, m=model: m(x).sin().sum()))(x)
+        for model in (twins[1].eval(), twins[0].eval())
+    )
+    torch.testing.assert_close(actual, expected)
