@@ -9,12 +9,6 @@ namespace {
 // Below this, handing the GIL over costs more than other threads gain.
 constexpr int64_t elements_worth_the_gil = 1 << 15;
 
-int thread_count() {
-  static const py::handle get_num_threads =
-      py::object(py::module_::import("torch").attr("get_num_threads")).release();
-  return get_num_threads().cast<int>();
-}
-
 // Through torch, which restores the previous device without creating a context on it.
 class CurrentDevice {
  public:
@@ -58,6 +52,12 @@ class TorchContext final : public cuda::Context {
 };
 
 }  // namespace
+
+int thread_count() {
+  static const py::handle get_num_threads =
+      py::object(py::module_::import("torch").attr("get_num_threads")).release();
+  return get_num_threads().cast<int>();
+}
 
 Device::Device(const Tensor& x) : x_(x) {
   is_cuda_ = x.device().type == (cuda::is_emulated() ? dlpack::cpu : dlpack::cuda);

@@ -5,6 +5,9 @@
 
 namespace bnext {
 
+// The size of torch's pool of CPU threads.
+int thread_count();
+
 class Device {
  public:
   // Throws cuda::Unavailable if this build cannot serve x's device.

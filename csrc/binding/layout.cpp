@@ -4,6 +4,10 @@
 #include <numeric>
 #include <vector>
 
+#include "binding/device.h"
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+
 namespace bnext {
 namespace {
 
@@ -22,6 +26,21 @@ bool is_dense(const Tensor& tensor) {
     if (tensor.size(axis) != 1 && tensor.stride(axis) != span) return false;
   }
   return true;
+}
+
+// At any rank, where torch's memory format has only 4 and 5.
+bool has_channels_last(const Tensor& tensor) {
+  int64_t span = 1;
+  for (int i = 0; i < tensor.rank(); ++i) {
+    const int axis = i == 0 ? 1 : i == tensor.rank() - 1 ? 0 : tensor.rank() - i;
+    if (tensor.size(axis) != 1 && tensor.stride(axis) != span) return false;
+    span *= tensor.size(axis);
+  }
+  return true;
+}
+
+bool runs_on_cpu(const Tensor& tensor) {
+  return tensor.device().type == dlpack::cpu && !cuda::is_emulated();
 }
 
 Shape shape_of(const Tensor& dense) {
@@ -62,15 +81,36 @@ bool Layout::has_order(const Tensor& tensor) const {
   return true;
 }
 
-Tensor Layout::elements(const Tensor& tensor) const {
+Tensor Layout::elements(const Tensor& tensor) {
   if (!tensor) return tensor;
   require(tensor.has_sizes_of(model_) && tensor.dtype() == dtype_ &&
               tensor.device() == model_.device(),
           "a tensor differs from the input in shape, dtype or device");
   if (shape_.elements() == 0 || has_order(tensor)) return tensor;
-  const Tensor copy = model_.empty_like();
-  copy.object().attr("copy_")(tensor.object().attr("detach")());
-  return copy;
+  if (!runs_on_cpu(tensor) || model_is_copy_) {
+    const Tensor spare = model_.empty_like();
+    copy(tensor, spare);
+    return spare;
+  }
+  // The CPU kernels can work in place, so the first copy becomes the first output.
+  model_ = new_output();
+  model_is_spare_ = model_is_copy_ = true;
+  copy(tensor, model_);
+  return model_;
+}
+
+void Layout::copy(const Tensor& from, const Tensor& to) const {
+  const bool to_planes = to.is_contiguous() && has_channels_last(from);
+  if (runs_on_cpu(from) && (to_planes || (from.is_contiguous() && has_channels_last(to)))) {
+    const int64_t batch = from.size(0), channels = from.size(1);
+    const int64_t positions = from.elements() / batch / channels;
+    const int threads = thread_count();
+    const py::gil_scoped_release unlocked;
+    cpu::transpose(from.data(), to.data(), batch, to_planes ? positions : channels,
+                   to_planes ? channels : positions, dtype_, threads);
+  } else {
+    to.object().attr("copy_")(from.object().attr("detach")());
+  }
 }
 
 Tensor Layout::mask(const Tensor& mask) const {

@@ -18,16 +18,18 @@ class Layout {
   Tensor new_output();
 
   // Each of these checks its argument against x and lets None through.
-  Tensor elements(const Tensor& tensor) const;  // copies unless it is in this order
+  Tensor elements(const Tensor& tensor);  // copies unless it is in this order
   Tensor mask(const Tensor& mask) const;        // as (outer, inner)
   ChannelVector channels(const Tensor& tensor) const;
   void* table(const Tensor& tensor, std::initializer_list<int64_t> sizes) const;
 
  private:
   bool has_order(const Tensor& tensor) const;
+  void copy(const Tensor& from, const Tensor& to) const;
 
   Tensor model_;  // dense, in this order
   bool model_is_spare_ = false;
+  bool model_is_copy_ = false;
   Shape shape_;
   DType dtype_;
 };

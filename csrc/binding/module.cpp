@@ -49,5 +49,6 @@ PYBIND11_MODULE(BNEXT_MODULE, module) {
   module.def("instruction_sets", &cpu::instruction_sets);
   module.def("instruction_set", &cpu::instruction_set);
   module.def("use_instruction_set", &cpu::use_instruction_set, py::arg("name"));
+  define_cpu_planner(module);
   define_cuda_planner(module);
 }

@@ -42,7 +42,7 @@ void connect(py::object empty_output, py::object shares_device) {
                         std::move(shares_device),
                         interned("is_neg"),
                         interned("requires_grad"),
-                        interned("new_empty"),
+                        interned("new_empty"), interned("storage_offset"),
                         py::make_tuple(interned("dtype"))};
 }
 
@@ -67,7 +67,7 @@ Tensor Tensor::describe(py::handle object) {
 Tensor Tensor::read(py::handle object) {
   const Tensor tensor = describe(object);
   if (!tensor || tensor.elements() == 0) return tensor;
-  if (!tensor.view_.data) {
+  if (!tensor.has_memory()) {
     require(object.attr("_is_zerotensor")().cast<bool>(), "a tensor has no memory");
     return write(object.attr("clone")());
   }
@@ -76,9 +76,18 @@ Tensor Tensor::read(py::handle object) {
 
 Tensor Tensor::write(py::handle object) {
   const Tensor tensor = describe(object);
-  require(!tensor || tensor.view_.data || tensor.elements() == 0, "a tensor has no memory");
+  require(!tensor || tensor.has_memory(), "a tensor has no memory");
   require(!tensor || !tensor.is_negated(), "cannot write to a lazily negated tensor");
   return tensor;
+}
+
+// A view of a freed storage, as FSDP leaves them, points to null plus its offset. Only a low address
+// can be such an offset.
+bool Tensor::has_memory() const {
+  const auto address = reinterpret_cast<uintptr_t>(data());
+  if (elements() == 0 || address >> 40) return true;
+  const py::object offset = owned(PyObject_CallMethodNoArgs(object_.ptr(), torch().storage_offset.ptr()));
+  return address > offset.cast<uintptr_t>() * (view_.type_bits / 8);
 }
 
 bool Tensor::is_negated() const {
@@ -143,7 +152,7 @@ bool Tensor::is_channels_last() const {
 Tensor Tensor::empty_like() const {
   const Tensor result =
       describe(owned(PyObject_CallOneArg(torch().empty_like.ptr(), object_.ptr())));
-  require(result && (result.view_.data || elements() == 0) && result.has_sizes_of(*this) &&
+  require(result && result.has_memory() && result.has_sizes_of(*this) &&
               result.dtype() == dtype() && result.device() == device(),
           "empty_like gave an unusable tensor");
   return result;
@@ -156,7 +165,7 @@ Tensor Tensor::new_empty(std::initializer_list<int64_t> sizes, py::handle dtype)
   PyObject* const arguments[] = {object_.ptr(), shape.ptr(), dtype.ptr()};
   const Tensor result = describe(owned(PyObject_VectorcallMethod(
       torch().new_empty.ptr(), arguments, 2, torch().dtype_keyword.ptr())));
-  require(result && (result.view_.data || result.elements() == 0) && result.has_sizes(sizes) &&
+  require(result && result.has_memory() && result.has_sizes(sizes) &&
               result.device() == device(),
           "new_empty gave an unusable tensor");
   return result;

@@ -27,7 +27,7 @@ struct Torch {
   const dlpack::Exchange* exchange;
   py::object tensor_class, empty_like, cuda_device, float32, float64, uint8;
   py::object empty_output, shares_device;
-  py::object is_neg, requires_grad, new_empty, dtype_keyword;  // names, made once
+  py::object is_neg, requires_grad, new_empty, storage_offset, dtype_keyword;  // names, made once
 };
 void connect(py::object empty_output, py::object shares_device);
 const Torch& torch();
@@ -64,6 +64,7 @@ class Tensor {
   Tensor new_empty(std::initializer_list<int64_t> sizes, py::handle dtype) const;
 
  private:
+  bool has_memory() const;
   bool is_negated() const;
 
   py::object object_;

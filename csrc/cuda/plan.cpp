@@ -55,7 +55,7 @@ Plan make_plan(const Job& job, const Limits& limits, const Overrides& forced) {
   if (!job.reduces) plan.schedule = Schedule::block;
 
   plan.threads = forced.threads ? forced.threads : plan.schedule == Schedule::grid ? 512 : 256;
-  plan.threads = std::min<int>(round_up(std::max({plan.threads, tiling.period, tiling.slab_channels}), 32), block_threads_limit(limits));
+  plan.threads = std::min<int64_t>(round_up(std::max({plan.threads, tiling.period, tiling.slab_channels}), 32), block_threads_limit(limits));
   const int fixed = fixed_bytes(job, tiling, plan.threads), slot = slot_bytes(job, plan.threads);
   const int least = job.reduces ? reduce_depth(job.backward) : map_depth;
   const int per_sm = std::clamp(limits.shared_per_sm / (fixed + least * slot + reserved_shared_per_block), 1, limits.max_threads / plan.threads);
