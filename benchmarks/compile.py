@@ -22,7 +22,6 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import bnext
-from bnext import routing
 from bnext.benchmark.measure import environment
 from bnext.benchmark.timing import wall_times
 
@@ -31,8 +30,6 @@ SHAPES = {
     "cuda": ["2x8x4x4", "32x512x7x7", "64x128x28x28", "256x64x56x56"],
 }
 LAYOUTS = {"planar": torch.contiguous_format, "channels_last": torch.channels_last}
-CHOICE = routing.compiler_prefers_ops
-ROUTES = {"stock": CHOICE, "ops": lambda call: True, "formula": lambda call: False}
 
 
 class Block(nn.Module):
@@ -73,7 +70,7 @@ def compiled_step(model: Block, route: str, tensors: list[Tensor]) -> Callable[[
     leaves = [x, skip, *model.parameters()]
 
     def step() -> list[Tensor]:
-        routing.compiler_prefers_ops = ROUTES[route]
+        bnext.compiled.forced_route = route
         y = compiled(model, x, skip)
         if y.requires_grad:
             return [y, *torch.autograd.grad(y, leaves, grad, allow_unused=True)[:1]]
@@ -121,14 +118,10 @@ def measure(case: dict[str, str], device: str, seconds: float) -> dict:
         **case,
         "seconds": times,
         "compile_seconds": compile_seconds,
-        "chosen": chosen(case, tensors[0]),
+        "chosen": "ops"
+        if mode == "eval" or bnext.compiled.prefers_operators(tensors[0])
+        else "formula",
     }
-
-
-def chosen(case: dict[str, str], x: Tensor) -> str:
-    training = case["mode"] == "train"
-    call = routing.Call(x, *[None] * 4, training, 0.1, 1e-5, "identity", 0, None, None, None)
-    return "ops" if case["mode"] == "eval" or CHOICE(call) else "formula"
 
 
 def table(rows: list[dict]) -> str:

@@ -1,5 +1,6 @@
 """The compiled module. Look up `_native.kernels` at each call: tests swap it for an emulation."""
 
+import warnings
 from typing import Any
 
 import torch  # before _bnext, which must find torch's OpenMP runtime already loaded
@@ -14,6 +15,7 @@ INTERFACE = 1
 Refused = _bnext.Refused
 Unavailable = _bnext.Unavailable
 kernels = _bnext
+warned = False
 
 
 def _shares_device() -> bool:
@@ -23,6 +25,19 @@ def _shares_device() -> bool:
         and distributed.is_initialized()
         and distributed.get_world_size() > 1
     )
+
+
+def warn_once(reason: Exception) -> None:
+    """Say why a device has no kernels, and how to get them."""
+    global warned
+    if not warned:
+        warned = True
+        warnings.warn(
+            f"{str(reason).rstrip('.')}. Meanwhile bnext computes the same results through torch, "
+            "more slowly.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def use(module: Any) -> Any:

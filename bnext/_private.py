@@ -130,11 +130,6 @@ def is_ordinary(grad: Tensor) -> bool:
     return _find("_subclasses.fake_tensor.is_fake", lambda _: False)(grad)
 
 
-def mark_constant(function: Callable[..., Any]) -> None:
-    """torch.compiler.assume_constant_result, without importing the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def _assert_on_host(condition: Tensor, message: str) -> None:
     if not condition:
         raise RuntimeError(message)

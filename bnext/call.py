@@ -29,6 +29,13 @@ def values_per_channel(x: Tensor) -> int:
     return count
 
 
+def needs_grad(call: Call) -> bool:
+    inputs = (call.x, call.weight, call.bias, call.residual)
+    return torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in inputs
+    )
+
+
 def residual_fuses(call: Call) -> bool:
     """Whether the residual, if any, is added without broadcasting or promotion."""
     residual = call.residual

@@ -17,7 +17,7 @@ from .layout import becomes_contiguous
 class Moments(NamedTuple):
     """Per channel. The mean is pivot + offset, in two parts so that a large one costs no digits."""
 
-    count: Tensor
+    values: Tensor  # how many: a scalar
     pivot: Tensor  # a constant to autograd
     offset: Tensor
     variance: Tensor  # biased
@@ -109,13 +109,13 @@ def updated_state(call: Call, moments: Moments, counts: Tensor) -> list[tuple[Te
     updates: list[tuple[Tensor, Tensor]] = []
     if mean is not None and variance is not None:
         batch_mean = (moments.pivot + moments.offset).detach()
-        unbiased = moments.variance.detach() * (moments.count / (moments.count - 1))
+        unbiased = moments.variance.detach() * (moments.values / (moments.values - 1))
         momentum = call.momentum
         if momentum is None:
             assert counter is not None
             share = 1 / (counter.reshape([]) + 1).to(unbiased.dtype)
         else:
-            share = torch.ones_like(moments.count) * momentum
+            share = torch.ones_like(moments.values) * momentum
         new_mean = (share * batch_mean + (1 - share) * mean.to(share.dtype)).to(mean.dtype)
         new_variance = share * unbiased + (1 - share) * variance.to(share.dtype)
         new_variance = new_variance.to(variance.dtype)

@@ -79,22 +79,29 @@ def backward(
         if gather is None:
             return ops.backward(grad, *saved, needs)
         if not _private.is_recording():
-            return list(_native.kernels.backward(grad, *saved, *needs, gather))  # type: ignore[call-arg]
+            arguments: Any = grad, *saved, *needs, gather
+            return list(_native.kernels.backward(*arguments))
     return _by_formula(grad, saved, eps, needs, gather)
 
 
-def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, residual, mask, mean, _, ctx.eps, activation, parameter = inputs
-    ctx.save_for_backward(x, weight, bias, residual if activation else None, mask, output[1])
-    ctx.mark_non_differentiable(output[1])
-    ctx.settings = mean is None, activation, parameter
+class OperatorFunction(torch.autograd.Function):
+    """`bnext::forward` under autograd.
 
+    A formula registered with the operator would put Python's autograd wrapper into every call from
+    generated code.
+    """
 
-def _operator_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    saved = Saved(*ctx.saved_tensors, None, *ctx.settings)  # type: ignore[call-arg]
-    return *backward(grad, saved, ctx.eps, ctx.needs_input_grad[:4]), *[None] * 6
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        y, stats = torch.ops.bnext.forward(*inputs)
+        x, weight, bias, residual, mask, mean, _, ctx.eps, activation, parameter = inputs
+        ctx.save_for_backward(x, weight, bias, residual if activation else None, mask, stats)
+        ctx.mark_non_differentiable(stats)
+        ctx.settings = None, mean is None, activation, parameter
+        return y, stats
 
-
-torch.library.register_autograd(
-    "bnext::forward", _operator_backward, setup_context=_set_up_operator
-)
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved = Saved(*ctx.saved_tensors, *ctx.settings)
+        needs = ctx.needs_input_grad[:4]
+        return *backward(grads[0], saved, ctx.eps, needs), *[None] * 6

@@ -156,7 +156,8 @@ class _Layer(_BatchNorm):
         if type(x) is not Tensor and isinstance(x, Proxy):
             args = tuple(portable(each) for each in args)
             kwargs = {name: portable(each) for name, each in kwargs.items()}
-            return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), args, kwargs)
+            tracer: Any = x.tracer
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
         return _call_module(self, *args, **kwargs)
 
 

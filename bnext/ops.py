@@ -11,28 +11,27 @@ import torch
 from torch import Tensor
 
 from . import _native, _private
-from .activations import CODES
-from .call import Call
+from .call import Call, residual_fuses
 from .formula import Moments
 from .layout import empty_output
 
 ROWS = {name: row for row, name in enumerate(_native.kernels.STATS)}
 
-_library = torch.library.Library("bnext", "DEF")
-_library.define(
+library = torch.library.Library("bnext", "DEF")
+library.define(
     "forward(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, "
     "Tensor? running_mean, Tensor? running_var, float eps, int activation, float parameter) "
     "-> (Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
-_library.define(
+library.define(
     "backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, "
     "Tensor stats, Tensor? gates, bool batch_stats, int activation, float parameter, "
     "bool[4] needs) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
 # The tag keeps compilers from folding it into a constant.
-_library.define(
+library.define(
     "is_first_pass(Device device) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.nondeterministic_seeded),
 )
@@ -91,8 +90,8 @@ for _name, _real, _fake in (
     ("backward", _backward, _fake_backward),
     ("is_first_pass", _is_first_pass, _fake_is_first_pass),
 ):
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"bnext::{_name}", _fake, lib=_library)
+    library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"bnext::{_name}", _fake, lib=library)
 
 
 def backward(
@@ -122,13 +121,23 @@ def backward(
     return [*grads[:3], grad] if passes_through else grads
 
 
-def normalize(call: Call) -> tuple[Tensor, Moments]:
-    """The output and the moments behind it. Nothing is updated."""
-    running = (None, None) if call.batch_stats else (call.running_mean, call.running_var)
-    y, stats = torch.ops.bnext.forward(
-        call.x, call.weight, call.bias, call.residual, call.mask, *running, call.eps,
-        CODES[call.activation], call.activation_parameter,
-    )  # fmt: skip
-    variance = (1 / stats[ROWS["inv_std"]].square() - call.eps).clamp(min=0)
-    count = stats[ROWS["count"], 0]
-    return y, Moments(count, stats[ROWS["mean_hi"]], stats[ROWS["mean_lo"]], variance)
+def can_run(call: Call) -> bool:
+    """Whether the operators serve a checked call. Its tensors may be a compiler's stand-ins."""
+    if call.x.numel() == 0 or not residual_fuses(call):
+        return False
+    device = call.x.device
+    try:
+        with _private.without_modes():
+            _forward(torch.empty(0, 0, device=device), None, None, None, None, None, None, 1, 0, 0)
+    except _native.Unavailable as reason:
+        _native.warn_once(reason)
+        return False
+    return True
+
+
+def moments(stats: Tensor, eps: float) -> Moments:
+    """The batch's moments. The variance is as precise as its only use, variance + eps, can tell."""
+    variance = (1 / stats[ROWS["inv_std"]].square() - eps).clamp(min=0)
+    return Moments(
+        stats[ROWS["count"], 0], stats[ROWS["mean_hi"]], stats[ROWS["mean_lo"]], variance
+    )

@@ -70,7 +70,7 @@ def normalize(
     if not batch_stats:
         return formula.with_running_statistics(call)
     moments = formula.batch_moments(x, mask)
-    updates = formula.updated_state(call, moments, moments.count >= 2)
+    updates = formula.updated_state(call, moments, moments.values >= 2)
     if running_mean is not None and running_var is not None:
         zeros = _overwrite(running_mean, updates[0][1]) + _overwrite(running_var, updates[1][1])
         moments = formula.Moments(moments[0], moments[1], moments[2] + zeros, moments[3])

@@ -28,7 +28,7 @@ class Gather:
     def join(self, local: Moments) -> Moments:
         """The moments of all ranks' values, differentiable to any order."""
         # The kernels send other fields in the same shape. A negative count tells the two apart.
-        marked = (-1 - local.count).expand_as(local.pivot)
+        marked = (-1 - local.values).expand_as(local.pivot)
         fields = torch.stack((marked, local.pivot, local.offset, local.variance))
         marks, pivots, offsets, variances = _Stack.apply(fields, self).unbind(1)
         counts, pivots = -1 - marks.detach(), pivots.detach()

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import bnext
-from bnext import _native, routing
+from bnext import _native
 
 CHANNELS = 5
 
@@ -88,7 +88,7 @@ def assert_same_on_every_rank(model, group=None):
 
 
 def without_kernels():
-    routing._warned = True
+    _native.warned = True
     return mock.patch.object(_native.kernels, "forward", side_effect=_native.Unavailable("none"))
 
 

@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch._inductor import config as inductor_config
 from torch.utils.checkpoint import checkpoint
 from twins import Packed, Padded, assert_same, images, randomise, sequences, step, twins
 
 import bnext
-from bnext import routing
 
 
 @pytest.fixture(autouse=True)
@@ -16,10 +16,7 @@ def _fresh_compiler():
 
 @pytest.fixture(params=["ops", "formula"])
 def route(request, monkeypatch):
-    if request.param == "ops":
-        monkeypatch.setattr(routing, "compiler_prefers_ops", lambda call: True)
-    else:
-        monkeypatch.setattr(routing, "compiler_prefers_ops", lambda call: False)
+    monkeypatch.setattr(bnext.compiled, "forced_route", request.param)
     return request.param
 
 
@@ -176,9 +173,47 @@ def test_operators_pass_opcheck(device, batch_stats):
     inputs = [x, weight, bias, torch.randn_like(x)]
     running = (None, None) if batch_stats else (mean, variance)
     settings = bnext.activations.CODES["silu"], 1.0
-    leaves = [each.clone().requires_grad_() for each in inputs]
-    torch.library.opcheck(torch.ops.bnext.forward, (*leaves, mask, *running, 1e-5, *settings))
+    torch.library.opcheck(torch.ops.bnext.forward, (*inputs, mask, *running, 1e-5, *settings))
     y, stats = torch.ops.bnext.forward(*inputs, mask, *running, 1e-5, *settings)
     arguments = y, *inputs, mask, stats, None, batch_stats, *settings, [True] * 4
     torch.library.opcheck(torch.ops.bnext.backward, arguments)
     torch.library.opcheck(torch.ops.bnext.is_first_pass, (x.device,))
+
+    x, weight, bias, residual = (each.clone().requires_grad_() for each in inputs)
+    buffers, counter = (mean.clone(), variance.clone()), torch.tensor(0, device=device)
+    options = batch_stats, None, 1e-5, "silu", 1.0, residual, mask, counter, "ops", ""
+    torch.library.opcheck(torch.ops.bnext.batch_norm, (x, *buffers, weight, bias, *options))
+
+
+def test_transform_inside_the_graph(device):
+    ours, stock = layer_twins(device, track_running_stats=False)
+    x = images(device)
+    gradient = traced(torch.func.grad(lambda x: ours(x).sin().sum()))
+    assert_same(gradient(x), torch.func.grad(lambda x: stock(x).sin().sum())(x))
+
+
+def test_hooks_and_module_compile(device):
+    ours, stock = layer_twins(device)
+    for model in (ours, stock):
+        model.bn.register_forward_hook(lambda module, inputs, output: output - 1)
+    ours.compile(backend="aot_eager", fullgraph=True)
+    x = images(device)
+    assert_same(step(ours, x), step(stock, x))
+
+
+def test_training_in_inference_mode(device, route):
+    ours, stock = layer_twins(device)
+    with torch.inference_mode():
+        x = images(device)
+        assert_same(traced(ours)(x), stock(x))
+    assert_same(ours.state_dict(), stock.state_dict())
+
+
+def test_freezing_folds_the_layer_into_its_convolution():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), bnext.BatchNormAct(bnext.BatchNorm2d(4), "relu"))
+    randomise(model).eval()
+    x = images(dtype=torch.float32)
+    torch._dynamo.utils.counters.clear()
+    with torch.no_grad(), inductor_config.patch(freezing=True):
+        torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), model(x))
+    assert torch._dynamo.utils.counters["inductor"]["binary_folding"] > 0

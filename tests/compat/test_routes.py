@@ -13,7 +13,7 @@ from torch import nn
 from twins import assert_same, images, step, twins
 
 import bnext
-from bnext import _native, routing
+from bnext import _native
 
 
 @pytest.fixture
@@ -22,12 +22,12 @@ def no_kernels(monkeypatch):
         raise _native.Unavailable("Install the kernels.")
 
     monkeypatch.setattr(_native.kernels, "forward", unavailable)
-    monkeypatch.setattr(routing, "_warned", True)
+    monkeypatch.setattr(_native, "warned", True)
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_missing_kernels_give_stock_results_and_one_warning(device, no_kernels, training):
-    routing._warned = False
+    _native.warned = False
     ours, stock = twins(device, training)
     x = images(device)
     with warnings.catch_warnings(record=True) as caught:

@@ -1,4 +1,4 @@
-"""One small network, built on bnext with fused calls and on stock layers, and how to compare them."""
+"""One small network, on bnext with fused calls and on stock layers, and how to compare them."""
 
 import copy
 
