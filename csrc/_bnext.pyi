@@ -104,6 +104,17 @@ def instruction_set() -> str:
 def use_instruction_set(name: str) -> None:
     """Switch the CPU build, for tests and benchmarks."""
 
+def cpu_plan(
+    outer: int,
+    channels: int,
+    inner: int,
+    element_bytes: int,
+    threads: int,
+    sums: bool = True,
+    masked: bool = False,
+) -> dict[str, int | list[tuple[int, int, int, int]]]:
+    """The plan of a CPU call. "shares" has each worker's range of channels, then its range of rows."""
+
 def force_cuda_plan(
     schedule: Literal["auto", "block", "cluster", "grid", "stream"] = "auto",
     slab_channels: int = 0,

@@ -83,9 +83,9 @@ bool Layout::has_order(const Tensor& tensor) const {
 
 Tensor Layout::elements(const Tensor& tensor) {
   if (!tensor) return tensor;
-  require(tensor.has_sizes_of(model_) && tensor.dtype() == dtype_ &&
-              tensor.device() == model_.device(),
-          "a tensor differs from the input in shape, dtype or device");
+  require(
+      tensor.has_sizes_of(model_) && tensor.dtype() == dtype_ && tensor.device() == model_.device(),
+      "a tensor differs from the input in shape, dtype or device");
   if (shape_.elements() == 0 || has_order(tensor)) return tensor;
   if (!runs_on_cpu(tensor) || model_is_copy_) {
     const Tensor spare = model_.empty_like();

@@ -1,4 +1,4 @@
-add_library(bnext_cpu STATIC backend.cpp memory.cpp plan.cpp team.cpp validity.cpp)
+add_library(bnext_cpu STATIC backend.cpp memory.cpp plan.cpp team.cpp transpose.cpp validity.cpp)
 target_compile_options(bnext_cpu PRIVATE -O2 -Wall -Wextra)
 
 # torch's threads are libgomp's on Linux. Clang's -fopenmp would start a second pool beside them.

@@ -9,9 +9,14 @@
 namespace bnext::cpu {
 
 // These run without the GIL, on up to `threads` threads. They may throw std::bad_alloc, before they
-// change any buffer.
+// change any buffer. The first of y, grad_x and grad_residual that is given may be the same memory
+// as one of the inputs.
 void run(const Forward& problem, int threads);
 void run(const Backward& problem, int threads);
+
+// Copies a dense (batch, rows, columns) tensor with at least one element to (batch, columns, rows).
+void transpose(const void* from, void* to, int64_t batch, int64_t rows, int64_t columns,
+               DType dtype, int threads);
 
 int64_t gate_bytes(const Shape& shape, DType dtype);
 

@@ -8,14 +8,17 @@
 namespace bnext::BNEXT_TARGET {
 namespace {
 
-// A kernel's features are a template argument for the common calls with cheap activations, where a
-// test per pack would show. The instance for `any_features` serves every other call.
+// A kernel's features are a template argument for the common calls, where a test per pack would
+// show. The instance for `any_features` serves every other call.
 constexpr unsigned any_features = ~0u;
 
 template <unsigned Features>
 BNEXT_INLINE bool has(const Operands& operands, unsigned feature) {
   return (Features == any_features ? operands.features : Features) & feature;
 }
+
+template <class Act>
+constexpr bool is_clamp = std::is_same_v<Act, Relu> || std::is_same_v<Act, Clamp>;
 
 template <class Act, class Real>
 BNEXT_INLINE Act functor_for(Activation activation) {
@@ -90,7 +93,7 @@ void forward(const Operands& given_operands, const Tile& given_tile) {
     const AffinePair<Real> affine(strand);
     strand.for_each_step([&](const auto& step) BNEXT_INLINE_LAMBDA {
       const auto z = affine(step, step.read(operands.x), has<Features>(operands, with_residual));
-      if constexpr (std::is_same_v<Act, Clamp>) {
+      if constexpr (is_clamp<Act>) {
         if (has<Features>(operands, with_gates)) {
           step.write_gates(
               ~(to_bits<F>(act.blocks(z.low)) | to_bits<F>(act.blocks(z.high)) << lanes<Real>));
@@ -164,9 +167,6 @@ void backward(const Operands& given_operands, const Tile& given_tile) {
 template <unsigned... Common, class Instance>
 Kernel specialise(unsigned features, Instance instance) {
   Kernel kernel = instance(std::integral_constant<unsigned, any_features>{});
-#ifdef GENERAL_ONLY
-  return kernel;
-#endif
   ((features == Common ? kernel = instance(std::integral_constant<unsigned, Common>{}) : kernel),
    ...);
   return kernel;
@@ -176,6 +176,8 @@ Kernel specialise(unsigned features, Instance instance) {
 template <class Choose>
 Kernel dispatch([[maybe_unused]] DType dtype, Activation activation, Choose choose_kernel) {
   const auto for_element = [&](auto element) {
+    // Without its ceiling, the commonest activation is a third cheaper.
+    if (activation.kind == ActivationKind::relu) return choose_kernel(element, Relu{});
     Kernel kernel = nullptr;
     with_activation<RealOf<decltype(element)>>(
         activation, [&](auto functor) { kernel = choose_kernel(element, functor); });
@@ -204,11 +206,12 @@ Kernel forward_kernel(DType dtype, const Operands& operands) {
       return forward<decltype(element), Act, decltype(features)::value>;
     };
     if constexpr (std::is_same_v<Act, Identity>) {
-      return specialise<0>(operands.features, instance);
-    } else if constexpr (std::is_same_v<Act, Clamp>) {
-      return specialise<0, with_residual | with_gates>(operands.features, instance);
+      return specialise<0, with_mask, with_residual>(operands.features, instance);
+    } else if constexpr (std::is_same_v<Act, Relu>) {
+      return specialise<0, with_mask, with_residual, with_residual | with_gates>(operands.features,
+                                                                                 instance);
     } else {
-      return specialise<>(operands.features, instance);
+      return specialise<0>(operands.features, instance);
     }
   });
 }
@@ -222,12 +225,14 @@ Kernel backward_kernel(DType dtype, const Operands& operands) {
       return backward<decltype(element), Act, decltype(features)::value>;
     };
     if constexpr (std::is_same_v<Act, Identity>) {
-      return specialise<with_sums, trains, with_gates | with_sums,
-                        with_gates | trains | with_grad_residual>(operands.features, instance);
-    } else if constexpr (std::is_same_v<Act, Clamp>) {
-      return specialise<with_sums, trains>(operands.features, instance);
+      return specialise<with_sums, trains, with_mask | with_sums, with_mask | trains,
+                        with_gates | with_sums, with_gates | trains | with_grad_residual>(
+          operands.features, instance);
+    } else if constexpr (std::is_same_v<Act, Relu>) {
+      return specialise<with_sums, trains, with_mask | with_sums, with_mask | trains>(
+          operands.features, instance);
     } else {
-      return specialise<>(operands.features, instance);
+      return specialise<with_sums, trains>(operands.features, instance);
     }
   });
 }

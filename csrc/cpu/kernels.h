@@ -61,6 +61,13 @@ struct Operands {
   const uint8_t* valid;
 };
 
+// Whether the activation takes an exponential, and so more time than memory does.
+BNEXT_INLINE bool is_smooth(Activation activation) {
+  return !activation.is_clamp() && activation.kind != ActivationKind::identity &&
+         activation.kind != ActivationKind::leaky_relu &&
+         activation.kind != ActivationKind::hardswish;
+}
+
 using Kernel = void (*)(const Operands&, const Tile&);
 
 // Sums x - pivot and its square. The pivot is in row_mean_hi.

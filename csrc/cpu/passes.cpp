@@ -223,6 +223,19 @@ class BackwardJob {
         problem.stage == Stage::whole ? problem.needs_sums() : problem.stage == Stage::reduce;
     // Outputs that do not wait for the sums are written in the same pass.
     const bool one_pass = sums && !(outputs & with_correction);
+    // A smooth activation's gradient is kept in an output rather than computed twice, unless that
+    // would round it or overwrite x.
+    if (sums && !one_pass && is_smooth(problem.activation) &&
+        element_bytes(problem.dtype) == sizeof(Real) && problem.grad_x != problem.x &&
+        KNOB(STASH, 1)) {
+      if (!problem.grad_residual) operands.grad_residual = problem.grad_x;
+      reduce = make_pass(operands, with_sums | with_grad_residual);
+      operands.grad = operands.grad_residual;
+      operands.activation = {};
+      operands.features &= with_mask;
+      map = make_pass(operands, with_grad_x | with_correction);
+      return;
+    }
     if (sums) reduce = make_pass(operands, with_sums | (one_pass ? outputs : 0));
     if (outputs && !one_pass) map = make_pass(operands, outputs);
   }

@@ -21,6 +21,11 @@ constexpr int64_t most_planes = 128;
 #define group_bytes KNOB(GROUP, 128 << 10)
 // A worker's share of an output, from which writing past the cache is faster.
 #define streaming_bytes KNOB(STREAM, 4 << 20)
+// Costs, as the time of so many elements or bytes: two barriers and the sums that cross between
+// cores; each column's coefficients; and a jump to another part of memory.
+#define meeting KNOB(MEETING, 32768)
+#define setup_per_column KNOB(SETUP, 4)
+#define restart_bytes KNOB(RESTART, 256)
 // Shorter contiguous reads defeat the hardware prefetcher.
 #define shortest_read KNOB(READ, 4096)
 
@@ -86,7 +91,7 @@ Layout make_layout(const Shape& given, DType dtype, bool masked) {
   return layout;
 }
 
-Plan make_plan(const Layout& layout, bool sums, int threads) {
+Plan make_plan(const Layout& layout, bool sums, bool smooth, int threads) {
   const Shape& shape = layout.shape;
   const int64_t plane_bytes = shape.inner * layout.element_bytes;
   const int64_t unit = layout.planar     ? 1
@@ -94,26 +99,31 @@ Plan make_plan(const Layout& layout, bool sums, int threads) {
                                          : widest_pack / std::gcd(shape.inner, widest_pack);
   const int64_t units = ceil_div(shape.channels, unit);
   const int64_t narrowest = round_up(ceil_div(shortest_read, plane_bytes), unit);
-  const int workers = int(std::clamp<int64_t>(shape.elements() / elements_per_worker, 1, threads));
+  const int64_t effort = (smooth ? 4 : 1) * (layout.element_bytes == 8 ? 2 : 1);
+  const int workers =
+      int(std::clamp<int64_t>(effort * shape.elements() / elements_per_worker, 1, threads));
   const int64_t blocks = sums ? layout.blocks : std::max<int64_t>(layout.rows, 1);
   Plan plan{layout, threads, 1, 1, blocks, 0, unit, false};
 
-  // The busiest worker's share, raised by what its shape costs.
+  // The busiest worker's time, in elements.
   const auto cost = [&](int64_t channel_parts, int64_t block_parts) {
     const int64_t channels = std::min(ceil_div(units, channel_parts) * unit, shape.channels);
-    double share = double(channels) * double(ceil_div(blocks, block_parts));
-    if (channel_parts > 1 && layout.rows > 1)
-      share *= 1 + KNOB(SPLIT, 512) / double(channels * plane_bytes);
-    // Meeting forgoes the reuse of cached groups, and adds up a partial sum from each part.
+    const double rows = double(ceil_div(blocks, block_parts)) / double(blocks);
+    double time = double(effort * channels * shape.per_channel()) * rows;
+    if (channel_parts > 1)
+      time += double(restart_bytes / layout.element_bytes * layout.rows / layout.segments) * rows;
+    time +=
+        double(channels * (layout.planar ? 1 : layout.columns_per_channel()) * setup_per_column);
+    // Meeting also forgoes the reuse of cached groups.
     if (sums && block_parts > 1)
-      share *= KNOB(MEET, 110) / 100. + 8. * block_parts / shape.per_channel();
-    return share;
+      time = time * KNOB(MEET, 110) / 100. + meeting +
+             double(8 * block_parts * std::min(shape.channels, widest_pack));
+    return time;
   };
   double least = cost(1, 1);
   for (int parts = 1; parts <= std::min<int64_t>(workers, blocks); ++parts) {
     const int channel_parts = int(std::min<int64_t>(workers / parts, units));
-    // Later candidates win ties without sums, when sharing out rows keeps to memory order.
-    if (const double candidate = cost(channel_parts, parts); candidate <= least) {
+    if (const double candidate = cost(channel_parts, parts); candidate < least) {
       least = candidate;
       plan.channel_parts = channel_parts;
       plan.block_parts = parts;

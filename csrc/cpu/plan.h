@@ -82,7 +82,9 @@ struct Plan {
   constexpr Range blocks_of(int worker) const {
     return Range{0, blocks}.part(worker / channel_parts, block_parts);
   }
-  constexpr Range rows_of(int64_t block) const { return Range{0, layout.rows}.part(block, blocks); }
+  constexpr Range rows_of(Range range) const {
+    return {layout.rows * range.begin / blocks, layout.rows * range.end / blocks};
+  }
   // Whether one worker has all of these blocks.
   constexpr bool is_undivided(Range range) const {
     const auto owner = [&](int64_t block) { return ((block + 1) * block_parts - 1) / blocks; };
@@ -97,7 +99,8 @@ struct Plan {
   }
 };
 
-// `sums` says whether the call has a reducing pass.
-Plan make_plan(const Layout& layout, bool sums, int threads);
+// `sums` says whether the call has a reducing pass, and `smooth` whether its activation needs an
+// exponential.
+Plan make_plan(const Layout& layout, bool sums, bool smooth, int threads);
 
 }  // namespace bnext::cpu

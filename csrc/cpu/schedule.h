@@ -25,7 +25,7 @@ class Schedule {
   Schedule(Job& job, const cpu::Layout& layout, const cpu::Validity& validity, int threads)
       : job_(job),
         validity_(validity),
-        plan_(cpu::make_plan(layout, job.reduce.kernel, threads)),
+        plan_(cpu::make_plan(layout, job.reduce.kernel, is_smooth(writer().activation), threads)),
         meets_(job.reduce.kernel && plan_.block_parts > 1),
         own_pitch_(pitch_for(plan_.group)),
         shared_pitch_(pitch_for(layout.shape.channels)),
@@ -40,12 +40,13 @@ class Schedule {
   void run() {
     if (meets_) job_.prepare(shared_table(), true);
     // Always the whole pool: libgomp ends the threads that a smaller team leaves out.
-    cpu::run_team(
-        plan_.workers() > 1 ? plan_.threads : 1,
-        [](void* self, cpu::Team team) { static_cast<Schedule*>(self)->work(team); }, this);
+    cpu::run_team(plan_.workers() > 1 ? plan_.threads : 1, [this](cpu::Team team) { work(team); });
   }
 
  private:
+  // The map takes its blocks last to first, in runs long enough for prefetching to settle.
+  static constexpr int64_t reversed_run_bytes = 256 << 10;
+
   const Operands& writer() const { return (job_.map.kernel ? job_.map : job_.reduce).operands; }
 
   Real* scratch(int worker) const {
@@ -90,7 +91,7 @@ class Schedule {
   void reduce(const Walker<Real>& walker, const Table<Real>& table, Range node) const {
     sum_tree(table, node, row_sums, [&](Range blocks, int64_t row) {
       if (blocks.size() > 1) return false;
-      walker.reduce(plan_.rows_of(blocks.begin), table.row(row), table.pitch);
+      walker.reduce(plan_.rows_of(blocks), table.row(row), table.pitch);
       return true;
     });
   }
@@ -111,7 +112,7 @@ class Schedule {
       }
       if (!job_.map.kernel) return;
       walker.begin(job_.map, table);
-      walker.map({plan_.rows_of(blocks.begin).begin, plan_.rows_of(blocks.end - 1).end});
+      walker.map(plan_.rows_of(blocks));
     });
   }
 
@@ -164,13 +165,10 @@ class Schedule {
       walker.begin(job_.map, all.slice(channels));
       // What was summed last is the likeliest to be in cache.
       const Range blocks = plan_.blocks_of(worker);
-      if (!KNOB(REVERSE, 1))
-        return walker.map({plan_.rows_of(blocks.begin).begin, plan_.rows_of(blocks.end - 1).end});
       const int64_t run =
-          cpu::ceil_div(KNOB(RUN, 256 << 10) * plan_.blocks, plan_.layout.tensor_bytes());
+          cpu::ceil_div(reversed_run_bytes * plan_.blocks, plan_.layout.tensor_bytes());
       for (int64_t end = blocks.end; end > blocks.begin; end -= run) {
-        walker.map(
-            {plan_.rows_of(at_least(end - run, blocks.begin)).begin, plan_.rows_of(end - 1).end});
+        walker.map(plan_.rows_of({at_least(end - run, blocks.begin), end}));
       }
     });
   }

@@ -14,4 +14,9 @@ struct Team {
 // `work` must not throw.
 void run_team(int threads, void (*work)(void* context, Team), void* context);
 
+template <class Work>
+void run_team(int threads, Work work) {
+  run_team(threads, [](void* context, Team team) { (*static_cast<Work*>(context))(team); }, &work);
+}
+
 }  // namespace bnext::cpu

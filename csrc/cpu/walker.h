@@ -139,7 +139,13 @@ class Walker {
     tile.sum_pitch = pitch_;
     const uintptr_t addresses =
         uintptr_t(pass_->operands.output) | uintptr_t(pass_->operands.grad_residual);
-    tile.streams = may_stream_ && addresses % cpu::cache_line == 0;
+    const Operands& operands = pass_->operands;
+    const bool in_place = (!KNOB(STASHNT, 0) && operands.grad_residual &&
+                           (operands.features & with_sums) && !(operands.features & with_grad_x)) ||
+                          (operands.output &&
+                           (operands.output == operands.x || operands.output == operands.residual ||
+                            operands.output == operands.grad));
+    tile.streams = may_stream_ && !in_place && addresses % cpu::cache_line == 0;
     tile.input_lead =
         KNOB(NEXT, 0) && pass_->operands.output && !(pass_->operands.features & with_sums)
             ? channels_.size() * layout_.shape.inner

@@ -17,6 +17,22 @@ struct Identity {
   }
 };
 
+struct Relu {
+  template <class F>
+  BNEXT_INLINE F value(F z) const {
+    return at_least(z, F{});
+  }
+  // The gate bit is the opposite of this. As in torch, the gradient passes where z is NaN.
+  template <class F>
+  BNEXT_INLINE auto blocks(F z) const {
+    return z <= F{};
+  }
+  template <class F>
+  BNEXT_INLINE F gradient(F z, F g) const {
+    return blocks(z) ? F{} : g;
+  }
+};
+
 // relu, and relu6 with a ceiling.
 struct Clamp {
   float ceiling;
@@ -26,13 +42,12 @@ struct Clamp {
 
   template <class F>
   BNEXT_INLINE F value(F z) const {
-    return at_most(at_least(z, F{}), splat<F>(ceiling));
+    return at_most(Relu{}.value(z), splat<F>(ceiling));
   }
-  // The gate bit is the opposite of this. As in torch, the gradient passes where z is NaN, and
-  // relu's also where z is infinite.
+  // relu's gradient also passes where z is infinite.
   template <class F>
   BNEXT_INLINE auto blocks(F z) const {
-    return (z <= F{}) | (z >= splat<F>(ceiling < INFINITY ? ceiling : NAN));
+    return Relu{}.blocks(z) | (z >= splat<F>(ceiling < INFINITY ? ceiling : NAN));
   }
   template <class F>
   BNEXT_INLINE F gradient(F z, F g) const {
@@ -137,13 +152,6 @@ struct GeluTanh {
     return g * mul_add(z * mul_add(-s, s, s), inner_slope, s);
   }
 };
-
-template <class F, class... Rest>
-BNEXT_INLINE F polynomial(F t, double highest, Rest... rest) {
-  F result = splat<F>(highest);
-  ((result = mul_add(result, t, splat<F>(rest))), ...);
-  return result;
-}
 
 struct Gelu {
   // The normal distribution function, given bell = exp(-z^2 / 2). Its tail is bell * t * P(t) with

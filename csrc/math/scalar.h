@@ -89,6 +89,13 @@ BNEXT_INLINE IfScalar<F> exponential_minus_one(F value) {
   return expm1(value);
 }
 
+template <class F, class... Rest>
+BNEXT_INLINE IfScalar<F> polynomial(F t, double highest, Rest... rest) {
+  F result = splat<F>(highest);
+  ((result = mul_add(result, t, splat<F>(rest))), ...);
+  return result;
+}
+
 // These two keep a NaN in `value`, and serve scalars and vectors alike.
 template <class F>
 BNEXT_INLINE F at_least(F value, F bound) {

@@ -52,6 +52,7 @@ namespace bnext::cpu {
 
 void run(const Forward&, int) { absent(); }
 void run(const Backward&, int) { absent(); }
+void transpose(const void*, void*, int64_t, int64_t, int64_t, DType, int) { absent(); }
 int64_t gate_bytes(const Shape&, DType) { absent(); }
 std::vector<std::string> instruction_sets() { return {}; }
 std::string instruction_set() { absent(); }
