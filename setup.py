@@ -68,33 +68,46 @@ def compiler_wheels() -> list[str]:
     return [f"cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]>={WHEELS},<{limit[0]}.{limit[1]}"]
 
 
-def wheel_nvcc() -> str | None:
-    paths = (Path(folder, "nvidia", f"cu{WHEELS}", "bin", "nvcc") for folder in sys.path)
-    return next((str(path) for path in paths if path.exists()), None)
+def wheel_toolkit() -> Path | None:
+    homes = (Path(folder, "nvidia", f"cu{WHEELS}") for folder in sys.path)
+    return next((home for home in homes if (home / "bin" / "nvcc").exists()), None)
+
+
+def cuda_settings() -> tuple[dict[str, object], dict[str, str]]:
+    """CMake's options, and additions to its environment."""
+    wanted = cuda_is_wanted()
+    options: dict[str, object] = {"BNEXT_CUDA": "OFF" if wanted is False else "ON"}
+    # With neither of these CMake takes any nvcc, and bnext explains at run time if it is too new.
+    environment = {}
+    if nvcc := installed_nvcc():
+        environment["CUDACXX"] = nvcc
+    elif home := wheel_toolkit():
+        environment["CUDACXX"] = str(home / "bin" / "nvcc")
+        # The wheels have no lib64 folder, where nvcc looks, and no libcudart.so, which CMake wants.
+        folders = filter(None, [str(home / "lib"), os.environ.get("LIBRARY_PATH")])
+        environment["LIBRARY_PATH"] = os.pathsep.join(folders)
+        options["CUDA_CUDART"] = home / "lib" / f"libcudart.so.{WHEELS}"
+    if wanted:  # CMake stops if a compiler that is named this way does not work
+        options["CMAKE_CUDA_COMPILER"] = environment.get("CUDACXX", "nvcc")
+    return options, environment
 
 
 class BuildWithCMake(build_ext):
     def build_extension(self, ext: Extension) -> None:
         output = Path(self.get_ext_fullpath(ext.name)).parent.resolve()
-        wanted = cuda_is_wanted()
-        options = {
-            "BNEXT_CUDA": "OFF" if wanted is False else "ON",
+        options, environment = cuda_settings()
+        options |= {
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": output,
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
         }
-        # Failing these, CMake takes any nvcc, and bnext explains at run time if it is too new.
-        nvcc = installed_nvcc() or wheel_nvcc()
-        environment = os.environ | ({"CUDACXX": nvcc} if nvcc else {})
-        if wanted:  # a compiler that is named this way must work
-            options["CMAKE_CUDA_COMPILER"] = nvcc or "nvcc"
         definitions = [f"-D{name}={value}" for name, value in options.items()]
 
         # Not build/temp: CMake's cache would outlive the isolated environment that it points into.
         with tempfile.TemporaryDirectory() as folder:
             configure = ["cmake", "-GNinja", "-S", str(ROOT), "-B", folder, *definitions]
-            subprocess.run(configure, check=True, env=environment)
-            subprocess.run(["cmake", "--build", folder], check=True)
+            for command in (configure, ["cmake", "--build", folder]):
+                subprocess.run(command, check=True, env=os.environ | environment)
 
         # Type checkers look for a top-level module's stub in a package of this name only.
         stubs = output / "_bnext-stubs"
