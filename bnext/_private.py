@@ -74,7 +74,8 @@ def is_observed() -> bool:
 
 def is_recording() -> bool:
     """Whether a tracer other than torch.compile is building a graph, which may outlive bnext."""
-    if torch.compiler.is_exporting():
+    # Torch 2.11's Dynamo takes is_exporting() for true in torch.compile as well.
+    if getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()):
         return True
     if is_dynamo_compiling():
         return False

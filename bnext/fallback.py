@@ -36,7 +36,8 @@ def without_kernels(call: Call, context: Context, gather: Gather | None = None) 
         return _empty(call)
     if not call.batch_stats:
         return _with_running_statistics(call, context is Context.RECORDED)
-    moments = formula.batch_moments(call.x, call.mask)
+    for_compiler = context is Context.COMPILED and not torch.compiler.is_dynamo_compiling()
+    moments = formula.batch_moments(call.x, call.mask, for_compiler)
     if gather is not None:
         moments = gather.join(moments)
     y = formula.with_batch_moments(call, moments)

@@ -4,7 +4,7 @@ It is differentiable to any order, never reads a value on the host, and stays wi
 Python that TorchScript compiles.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,7 +37,24 @@ def _along_channels(vector: Tensor, x: Tensor) -> Tensor:
     return vector.reshape([vector.size(0)] + [1] * (x.dim() - 2))
 
 
-def batch_moments(x: Tensor, mask: Tensor | None) -> Moments:
+class _VarMean(torch.autograd.Function):
+    """torch.var_mean, whose own backward reads x once more to find the mean again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
+        variance, mean = torch.var_mean(x, axes, correction=0)
+        ctx.save_for_backward(x, mean)
+        return variance, mean
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        x, mean = ctx.saved_tensors
+        by_variance, by_mean = (_along_channels(each / values_per_channel(x), x) for each in grads)
+        return (x - _along_channels(mean, x)) * (2 * by_variance) + by_mean, None
+
+
+def batch_moments(x: Tensor, mask: Tensor | None, for_compiler: bool = False) -> Moments:
+    """`for_compiler` gives up torch.func and forward AD for a shorter backward."""
     x = zero_masked(_widen(x), mask)
     axes = list(range(x.dim()))
     axes.pop(1)
@@ -48,7 +65,11 @@ def batch_moments(x: Tensor, mask: Tensor | None) -> Moments:
             pivot = x.detach()[0]
             for _ in range(2, x.dim()):
                 pivot = pivot.select(1, 0)
-            variance, offset = torch.var_mean(x - _along_channels(pivot, x), axes, correction=0)
+            x = x - _along_channels(pivot, x)
+            if not torch.jit.is_scripting() and for_compiler:
+                variance, offset = _VarMean.apply(x, axes)
+            else:
+                variance, offset = torch.var_mean(x, axes, correction=0)
             return Moments(count, pivot, offset, variance)
     else:
         count = mask.sum().to(x.dtype)
@@ -72,12 +93,13 @@ def add_and_activate(
 def transform(call: Call, pivot: Tensor, offset: Tensor | None, inv_std: Tensor) -> Tensor:
     """The output, given each channel's mean (pivot + offset) and 1 / sqrt(variance + eps)."""
     x, weight, bias = call.x, call.weight, call.bias
-    z = zero_masked(_widen(x) - _along_channels(pivot, x), call.mask)
+    scale = inv_std if weight is None else inv_std * weight
+    shift = bias
     if offset is not None:
-        z = z - _along_channels(offset, x)
-    z = z * _along_channels(inv_std if weight is None else inv_std * weight, x)
-    if bias is not None:
-        z = z + _along_channels(bias, x)
+        shift = -offset * scale if bias is None else bias - offset * scale
+    z = zero_masked(_widen(x) - _along_channels(pivot, x), call.mask) * _along_channels(scale, x)
+    if shift is not None:
+        z = z + _along_channels(shift, x)
     residual, dtype = call.residual, x.dtype
     if residual is not None and residual.dim() > 0:
         dtype = torch.promote_types(dtype, residual.dtype)
@@ -91,7 +113,9 @@ def transform(call: Call, pivot: Tensor, offset: Tensor | None, inv_std: Tensor)
 def with_batch_moments(call: Call, moments: Moments) -> Tensor:
     # An overflowed variance becomes NaN: as infinity it would give a finite, wrong output.
     variance = torch.where(torch.isinf(moments.variance), float("nan"), moments.variance)
-    return transform(call, moments.pivot, moments.offset, torch.rsqrt(variance + call.eps))
+    mean = moments.pivot + moments.offset.detach()
+    rounding = moments.offset - (mean - moments.pivot)
+    return transform(call, mean, rounding, torch.rsqrt(variance + call.eps))
 
 
 def with_running_statistics(call: Call) -> Tensor:
