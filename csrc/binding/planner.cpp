@@ -56,7 +56,7 @@ py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int eleme
                   "team"_a = plan.team, "teams"_a = plan.teams, "threads"_a = plan.threads,
                   "active_threads"_a = plan.active_threads(), "steps"_a = plan.steps(),
                   "slots"_a = plan.slots, "lookahead"_a = plan.lookahead,
-                  "shared_bytes"_a = plan.shared_bytes);
+                  "shared_bytes"_a = plan.shared_bytes, "blocks_per_sm"_a = plan.blocks_per_sm);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 # The planner is host code, and part of every build.
-add_library(bnext_cuda STATIC plan.cpp tiling.cpp)
+add_library(bnext_cuda STATIC cost.cpp plan.cpp tiling.cpp)
 target_compile_options(bnext_cuda PRIVATE -Wall -Wextra)
 
 if(BNEXT_CUDA)

@@ -2,6 +2,8 @@
 #include "cuda/backend.h"
 
 #include <algorithm>
+#include <array>
+#include <map>
 
 #include "cuda/runtime.h"
 
@@ -40,6 +42,21 @@ Job make_job(const Backward& problem) {
           problem.stage != Stage::reduce && problem.needs_map(),
           problem.gates != nullptr,
           problem.gates ? gate_word_bytes : problem.residual ? pack_bytes : 0};
+}
+
+// Planning takes longer than a small layer does. The GIL guards the cache.
+Plan plan_for(const Job& job, int device) {
+  constexpr size_t most_remembered = 4096;
+  using Key = std::array<int64_t, 18>;
+  static std::map<Key, Plan> remembered;
+  const Overrides& forced = overrides;
+  const Key key = {job.shape.outer, job.shape.channels, job.shape.inner, job.element_bytes, job.backward,
+                   job.reduces, job.maps, job.gated, job.side_bytes, int(job.widest), device,
+                   forced.has_schedule, int(forced.schedule), forced.slab_channels, forced.team, forced.threads, forced.slots, forced.lookahead};
+  if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
+  const Plan plan = make_plan(job, require_kernels(device), forced);
+  if (remembered.size() >= most_remembered) remembered.clear();
+  return remembered[key] = plan;
 }
 
 template <class Direction>
@@ -125,29 +142,23 @@ bool execute(const Direction& problem, const Job& job, const Plan& plan, Context
 
 template <class Direction>
 void plan_and_execute(const Direction& problem, Context& context) {
-  const Job job = make_job(problem);
+  Job job = make_job(problem);
   if (!job.reduces && !job.maps) return;
-  Limits limits = require_kernels(context.device);
-  Plan plan = make_plan(job, limits, overrides);
+  Plan plan = plan_for(job, context.device);
   // A grid that needs every SM would wait for the collective that it should overlap.
   if (plan.schedule == Schedule::grid && context.shares_device()) {
-    limits.cooperative = false;
-    plan = make_plan(job, limits, overrides);
+    job.widest = Schedule::cluster;
+    plan = plan_for(job, context.device);
   }
   if (execute(problem, job, plan, context)) return;
-  limits.cooperative = false;
-  limits.max_cluster = 1;
-  execute(problem, job, make_plan(job, limits, overrides), context);
+  job.widest = Schedule::block;
+  execute(problem, job, plan_for(job, context.device), context);
 }
 
 }  // namespace
 
 int64_t gate_bytes(const Shape& shape, DType dtype, int device) {
-  Job job{};
-  job.shape = shape;
-  job.element_bytes = element_bytes(dtype);
-  job.gated = true;
-  const Tiling tiling = choose_tiling(job, require_kernels(device), overrides);
+  const Tiling tiling = plan_for(gated_backward(shape, element_bytes(dtype)), device).tiling;
   return round_up(tiling.slabs * tiling.items(), gate_word_bytes);
 }
 

@@ -23,6 +23,28 @@ BNEXT_DEVICE Partial merge_strided(int first, int stride, int count, Get get) {
   return parts[0];
 }
 
+BNEXT_DEVICE int merge_groups(int parts) { return (parts + merge_radix - 1) / merge_radix; }
+
+// Each channel has `helpers` threads with a partial: thread t helps channel t mod slab_channels.
+template <class Partial>
+BNEXT_DEVICE Partial merge_helpers(const Launch& launch, int helpers, Partial own, Partial* scratch) {
+  const Divisor& by_channels = launch.by_slab_channels;
+  const int helper = by_channels.quotient(thread_index());
+  const int channel = by_channels.remainder(thread_index());
+  while (helpers > 1) {
+    if (helper < helpers) scratch[thread_index()] = own;
+    block_barrier();
+    const int count = helpers;
+    helpers = merge_groups(count);
+    if (helper < helpers) {
+      own = merge_strided<Partial>(helper, helpers, count, [&](int i) {
+        return scratch[i * by_channels.value + channel];
+      });
+    }
+  }
+  return own;
+}
+
 // Merges get(channel, 0) to get(channel, count - 1), for every channel at once.
 template <class Partial, class Get>
 BNEXT_DEVICE Partial merge_per_channel(const Launch& launch, int channels, int count,
@@ -30,36 +52,27 @@ BNEXT_DEVICE Partial merge_per_channel(const Launch& launch, int channels, int c
   const Divisor& by_channels = launch.by_slab_channels;
   const int helper = by_channels.quotient(thread_index());
   const int channel = by_channels.remainder(thread_index());
-  const auto groups = [](int parts) { return (parts + merge_radix - 1) / merge_radix; };
   const int available = by_channels.quotient(launch.plan.threads);
-  int helpers = groups(count) < available ? groups(count) : available;
-
-  Partial total{};
+  const int helpers = merge_groups(count) < available ? merge_groups(count) : available;
+  Partial own{};
   if (helper < helpers && channel < channels) {
-    total = merge_strided<Partial>(helper, helpers, count, [&](int i) { return get(channel, i); });
+    own = merge_strided<Partial>(helper, helpers, count, [&](int i) { return get(channel, i); });
   }
-  while (helpers > 1) {
-    if (helper < helpers) scratch[thread_index()] = total;
-    block_barrier();
-    count = helpers;
-    helpers = groups(count);
-    if (helper < helpers) {
-      total = merge_strided<Partial>(helper, helpers, count, [&](int i) {
-        return scratch[i * by_channels.value + channel];
-      });
-    }
-  }
-  return total;
+  return merge_helpers(launch, helpers, own, scratch);
 }
 
-// Merges the partials of every thread's lanes. They need more room than can be spared, so the start
-// of the ring is lent for it, while registers hold what was there.
+// Merges the partials of every thread's lanes. With several channels they need more room than can
+// be spared, so the start of the ring is lent for it, while registers hold what was there.
 template <class Partial, int lanes, class Slab>
 BNEXT_DEVICE Partial merge_lanes(const Launch& launch, const Slab& slab,
                                  const Partial (&partials)[lanes], char* ring, Partial* scratch) {
   constexpr int borrowed = sizeof partials / pack_bytes;
   static_assert(borrowed <= reduce_depth(false));
   const uint32_t threads = launch.plan.threads;
+  if (launch.plan.tiling.slab_channels == 1) {
+    block_barrier();  // others may still be reading the scratch
+    return merge_helpers(launch, threads, merge(partials), scratch);
+  }
   Pack* const cells = reinterpret_cast<Pack*>(ring) + thread_index();
   // The exclusive or spreads a thread's lanes over the banks.
   const auto entry = [&](uint32_t thread, uint32_t lane) -> Partial& {

@@ -33,12 +33,6 @@ BNEXT_DEVICE void cluster_barrier() {
 #endif
 }
 
-// Reads what another block wrote: past L1, which is not coherent.
-template <class Real>
-BNEXT_DEVICE Real load_published(const Real* from) {
-  return __ldcg(from);
-}
-
 // Unlike a load and a store, this does not wait for memory.
 BNEXT_DEVICE void add_one(int64_t* counter) {
   atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1);

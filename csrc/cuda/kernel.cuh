@@ -12,7 +12,10 @@ inline constexpr int steps_per_run = 32;
 template <class Pass>
 class SlabWork {
   using Partial = typename Pass::Partial;
-  using Partials = Column<Partial, typename Pass::Real>;
+  // Aligned for the widest load.
+  struct alignas(sizeof(Partial) < pack_bytes ? sizeof(Partial) : pack_bytes) Published {
+    Partial partial;
+  };
   using Tile = typename Pass::Tile;
   static constexpr int lanes = Pass::lanes;
 
@@ -32,7 +35,7 @@ class SlabWork {
     if (!launch_.reduces) return;
     total_ = reduce();
     if (launch_.publishes && has_channel()) {
-      Partials::write(total_, launch_.publishes, all_channels(), channel(), member_);
+      static_cast<Published*>(launch_.publishes)[member_ * all_channels() + channel()] = {total_};
     }
     if (launch_.maps) ring_.start_map();
   }
@@ -43,8 +46,7 @@ class SlabWork {
     if (launch_.collects) {
       total_ = merge_per_channel(launch_, slab_.channels, launch_.parts, scratch(),
                                  [&](int channel, int part) {
-                                   return Partials::read(launch_.collects, all_channels(),
-                                                         slab_.first_channel + channel, part);
+                                   return collect(slab_.first_channel + channel, part);
                                  });
     }
     typename Pass::ForMap own{}, per_lane[lanes];
@@ -76,6 +78,13 @@ class SlabWork {
       for (int lane = 0; lane < lanes; ++lane) totals[lane] = merge(totals[lane], run[lane]);
     }
     return merge_lanes(launch_, slab_, totals, ring_memory(), scratch());
+  }
+
+  BNEXT_DEVICE Partial collect(int64_t channel, int part) const {
+    if (pass_.problem.stage == Stage::apply) {
+      return Column<Partial, typename Pass::Real>::read(launch_.collects, all_channels(), channel, part);
+    }
+    return static_cast<const Published*>(launch_.collects)[part * all_channels() + channel].partial;
   }
 
   BNEXT_DEVICE bool has_channel() const { return int(thread_index()) < slab_.channels; }

@@ -25,8 +25,8 @@ struct Divisor {
 struct Launch {
   Plan plan;
   bool reduces, finalizes, maps;
-  void* publishes;       // optional: (team, partial rows, channels)
-  const void* collects;  // optional: (parts, partial rows, channels)
+  void* publishes;       // optional: a partial per member and channel
+  const void* collects;  // optional: those of `parts` members, or the ranks' table
   int parts;
   const int64_t* batches_before;  // a copy of the counter, which the kernel changes
 

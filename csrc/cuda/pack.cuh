@@ -108,7 +108,7 @@ struct Column {
     const Real* top = static_cast<const Real*>(table) + part * rows * channels + channel;
     Column column;
     BNEXT_UNROLL
-    for (int row = 0; row < rows; ++row) column.fields[row] = load_published(top + row * channels);
+    for (int row = 0; row < rows; ++row) column.fields[row] = top[row * channels];
     return same_bits<Struct>(column);
   }
 

@@ -15,6 +15,8 @@ struct Limits {
 };
 
 inline constexpr int max_block_threads = 512;
+// A pack has one byte of gates, fetched as part of the smallest asynchronous copy.
+inline constexpr int gate_word_bytes = 4;
 
 // A team of blocks shares a slab. The schedule says how its members exchange their partials.
 enum class Schedule : uint8_t {
@@ -30,17 +32,21 @@ struct Job {
   int element_bytes;
   bool backward;
   bool reduces, maps;
-  bool gated;      // the gates' order follows the tiling, so forward must use backward's
+  bool gated;      // the order of the gates follows the tiling
   int side_bytes;  // per pack, of the residual or the gates
+  Schedule widest = Schedule::grid;  // the widest barrier that may be used
 };
+
+// The job whose tiling all gated jobs share.
+constexpr Job gated_backward(const Shape& shape, int element_bytes) {
+  return {shape, element_bytes, true, true, true, true, gate_word_bytes};
+}
 
 // Each thread keeps its packs in a ring in shared memory. A slot holds one pack of x, and in
 // backward one of the gradient. These many slots are being loaded while the thread works.
 constexpr int streams(bool backward) { return backward ? 2 : 1; }
 constexpr int reduce_depth(bool backward) { return backward ? 4 : 8; }
 inline constexpr int map_depth = 4;
-// A pack has one byte of gates, fetched as part of the smallest asynchronous copy.
-inline constexpr int gate_word_bytes = 4;
 
 struct Plan {
   Tiling tiling;
@@ -51,6 +57,7 @@ struct Plan {
   int slots;      // per thread; what does not fit is read twice
   int lookahead;  // steps of the next slab to fetch into L2 while a grid waits at its barrier
   int scratch_bytes, shared_bytes;
+  int blocks_per_sm;
   int hints;
 
   constexpr int active_threads() const { return threads / tiling.period * tiling.period; }
@@ -67,8 +74,11 @@ struct Overrides {
 };
 extern Overrides overrides;
 
-Tiling choose_tiling(const Job& job, const Limits& limits, const Overrides& forced);
+// The quickest by estimate_time. All gated jobs of one shape and dtype get the same tiling.
 // Throws std::length_error for a slab of over 2^31 packs.
 Plan make_plan(const Job& job, const Limits& limits, const Overrides& forced);
+
+// In microseconds on an H100. For other cards only the order of the plans means anything.
+double estimate_time(const Job& job, const Limits& limits, const Plan& plan);
 
 }  // namespace bnext::cuda

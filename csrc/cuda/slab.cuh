@@ -64,16 +64,14 @@ class Slab {
   }
 
   // The lanes that the block's threads hold at one step, in order, are its entries. This many of
-  // them belong to each channel.
+  // them belong to each channel of a slab with several.
   BNEXT_DEVICE int entries_per_channel() const {
     const Tiling& tiling = launch_.plan.tiling;
-    if (tiling.slab_channels == 1) return launch_.active_threads * lanes;
     return launch_.by_width.quotient(launch_.active_threads) * tiling.fold * launch_.by_inner.value;
   }
 
   BNEXT_DEVICE uint32_t entry(uint32_t channel, uint32_t nth) const {
     const Tiling& tiling = launch_.plan.tiling;
-    if (tiling.slab_channels == 1) return nth;
     const uint32_t inner = launch_.by_inner.value, outer = launch_.by_inner.quotient(nth);
     const uint32_t line = tiling.fold > 1 ? tiling.slab_channels * inner : tiling.width * lanes;
     const uint32_t phase = checked ? uint32_t(start_ + outer * tiling.pitch) & (lanes - 1) : 0;

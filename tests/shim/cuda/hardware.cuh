@@ -20,11 +20,6 @@ inline void block_barrier() { shim::barrier(shim::Scope::block); }
 inline void cluster_barrier() { shim::barrier(shim::Scope::cluster); }
 inline void grid_barrier() { shim::barrier(shim::Scope::grid); }
 
-template <class Real>
-Real load_published(const Real* from) {
-  return *from;
-}
-
 inline void add_one(int64_t* counter) { *counter = uint64_t(*counter) + 1; }
 
 // A real read, so that ASan checks the address.
