@@ -85,6 +85,12 @@ def _check_channel_vector(name: str, vector: Tensor, x: Tensor) -> None:
     _check_device(name, vector, x)
 
 
+def check_numbers(momentum: object, eps: object) -> None:
+    for name, number in (("momentum", 0.0 if momentum is None else momentum), ("eps", eps)):
+        if not hasattr(number, "__float__"):
+            raise TypeError(f"{name} is {number!r}, expected a float") from None
+
+
 def _check_types(call: Call) -> None:
     for name, tensor in (
         ("input", call.x),

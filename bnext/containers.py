@@ -12,8 +12,8 @@ from .modules import BatchNorm2d, SyncBatchNorm
 _FUSING_FORWARDS = (BatchNorm2d.forward, SyncBatchNorm.forward)
 
 
-def add_residual(y: Tensor, residual: Tensor | None) -> Tensor:
-    return y if residual is None else y + residual
+def add_residual(y: Tensor, residual: Tensor | None, mask: Tensor | None = None) -> Tensor:
+    return y if residual is None else zero_masked(y + residual, mask)
 
 
 class BatchNormAct(nn.Module):
@@ -40,7 +40,7 @@ class BatchNormAct(nn.Module):
         else:
             assert mask is None, "bn is not a bnext layer, so it takes no mask"
             y = self.bn(input)
-        return zero_masked(self.act(add_residual(y, residual)), mask)
+        return zero_masked(self.act(add_residual(y, residual, mask)), mask)
 
     def _eager_forward(self, x: Tensor, residual: Tensor | None, mask: Tensor | None) -> Tensor:
         bn, act = self._modules["bn"], self._modules["act"]
@@ -50,7 +50,7 @@ class BatchNormAct(nn.Module):
             # Both children stay nodes, for feature extraction. The options may be None later on.
             y = bn(x, mask=mask) if fuses and mask is not None else bn(x)
             if residual is not None:
-                y = x.tracer.create_proxy("call_function", add_residual, (y, residual), {})
+                y = x.tracer.create_proxy("call_function", add_residual, (y, residual, mask), {})
             if mask is None:
                 return act(y)
             return x.tracer.create_proxy("call_function", zero_masked, (act(y), mask), {})
@@ -58,6 +58,4 @@ class BatchNormAct(nn.Module):
         if activation is not None and not has_hooks(bn, pre_hooks=False) and not has_hooks(act):
             return bn(x, activation=activation, residual=residual, mask=mask)
         y = bn(x) if mask is None else bn(x, mask=mask)
-        if residual is not None:
-            y = zero_masked(y + residual, mask)
-        return zero_masked(act(y), mask)
+        return zero_masked(act(add_residual(y, residual, mask)), mask)

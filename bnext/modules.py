@@ -84,7 +84,7 @@ def _exchange(
         )
     )
     gather = PollingGather(group, ranks, needs_backward) if x.is_cpu else Gather(group, ranks)
-    if needs_backward or not recorded or not x.is_floating_point():
+    if needs_backward or not recorded or not x.is_floating_point() or _private.is_transformed():
         return run_layer(layer, x, activation, residual, mask, gather)
     # This rank needs no gradient, but another may, and would wait for this one in backward.
     y = run_layer(layer, x.detach().requires_grad_(), activation, residual, mask, gather)

@@ -30,11 +30,8 @@ library.define(
     "bool[4] needs) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
-# The tag keeps compilers from folding it into a constant.
-library.define(
-    "is_first_pass(Device device) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.nondeterministic_seeded),
-)
+# It takes no tensor, so that a compiler merges the calls of all the layers in a graph.
+library.define("is_first_pass(Device device) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 
 
 def _forward(

@@ -10,7 +10,7 @@ from . import _native, _private, compiled, fallback, formula, ops
 from ._private import is_observed, is_recomputing
 from .activations import CODES, Activation, resolve
 from .autograd import run_kernels
-from .call import Call, check, residual_fuses
+from .call import Call, check, check_numbers, residual_fuses
 from .fallback import Context
 from .sync import Gather
 
@@ -62,6 +62,9 @@ def normalize(
         except (_native.Refused, _native.Unavailable) as error:
             # Without its traceback, which would tie this frame's tensors into a cycle.
             failure = error.with_traceback(None)
+        except TypeError:
+            check_numbers(momentum, eps)
+            raise
     name, parameter = resolve(activation)
     fields = (
         x, mean, variance, weight, bias, batch_stats, momentum, eps, name, parameter, residual,

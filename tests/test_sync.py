@@ -298,6 +298,28 @@ def test_distributed_data_parallel(four, synchronised):
     four.run(data_parallel, synchronised)
 
 
+def compiled_data_parallel(rank):
+    """Small buckets make the compiler split the graph between the layers."""
+    ours, stock = (
+        nn.Sequential(one, nn.Linear(CHANNELS, 3, dtype=torch.float64), two)
+        for one, two in zip(
+            model_twins(bnext.BatchNorm1d), model_twins(bnext.BatchNorm1d), strict=True
+        )
+    )
+    stock.load_state_dict(ours.state_dict())
+    batches = torch.randn(2, 8, 3, dtype=torch.float64)
+    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 64):
+        wrapped = DistributedDataParallel(ours, bucket_cap_mb=1e-4)
+        train(torch.compile(wrapped, backend="aot_eager"), batches)
+    train(stock, batches)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+def test_compiled_distributed_data_parallel(tmp_path):
+    with Ranks(1, tmp_path) as ranks:
+        ranks.run(compiled_data_parallel)
+
+
 def fully_sharded(rank, version):
     """Parameters and input are bfloat16, the buffers stay float32, and stock refuses that."""
     from torch.distributed import fsdp

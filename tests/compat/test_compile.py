@@ -1,5 +1,7 @@
 import pytest
 import torch
+from backends import needs_gpu
+from functorch.compile import min_cut_rematerialization_partition
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import config as inductor_config
@@ -39,7 +41,8 @@ def operators(model, x):
         found.extend(str(node.target) for node in graph.graph.nodes)
         return graph
 
-    torch.compile(model, backend=aot_autograd(fw_compiler=record), fullgraph=True)(x)
+    backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
+    torch.compile(model, backend=backend, fullgraph=True)(x)
     return " ".join(found)
 
 
@@ -217,3 +220,27 @@ def test_freezing_folds_the_layer_into_its_convolution():
     with torch.no_grad(), inductor_config.patch(freezing=True):
         torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), model(x))
     assert torch._dynamo.utils.counters["inductor"]["binary_folding"] > 0
+
+
+def test_one_query_for_recomputation_per_graph(device, route):
+    ours, _ = twins(device)
+    assert operators(ours, images(device)).count("is_first_pass") == 1
+
+
+@needs_gpu
+def test_cuda_graphs(route):
+    ours, stock = layer_twins("cuda", momentum=None)
+    compiled = torch.compile(ours, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):  # warm-up, capture, replay
+        torch.compiler.cudagraph_mark_step_begin()
+        x = images("cuda")
+        assert_same(step(ours, x, run=compiled), step(stock, x))
+
+
+def test_eager_after_the_recompile_limit(device):
+    ours, stock = layer_twins(device)
+    compiled = torch.compile(ours, backend="aot_eager", dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for batch in (2, 3, 4):
+            x = images(device, batch)
+            assert_same(step(ours, x, run=compiled), step(stock, x))

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from backends import needs_gpu
 from oracle import assert_close
 from torch import nn
-from twins import assert_same, images, step, twins
+from twins import assert_same, images, sequences, step, twins
 
 import bnext
 from bnext import _native
@@ -124,3 +125,21 @@ assert not ran_on_kernels(ours(x))
     paths = [str(Path(__file__).parent), *sys.path]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+@needs_gpu
+@pytest.mark.parametrize("masked", [False, True])
+def test_formula_never_waits_for_the_device(no_kernels, masked):
+    layer = bnext.BatchNorm1d(4, momentum=None, device="cuda", dtype=torch.float64)
+    x, mask = sequences("cuda", (3, 3))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        layer(x, "relu", x, mask if masked else None).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert layer.num_batches_tracked == 1
+
+
+def test_a_number_that_is_not_one_is_named():
+    with pytest.raises(TypeError, match="eps is '1e-5', expected a float"):
+        bnext.BatchNorm2d(3, eps="1e-5")(torch.randn(2, 3, 2, 2))
