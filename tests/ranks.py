@@ -31,7 +31,10 @@ class Ranks:
     """`ranks.run(function, *arguments)` calls `function(rank, *arguments)` on every rank."""
 
     def __init__(self, size, folder, backend="gloo", timeout=60):
-        context = multiprocessing.get_context("forkserver")
+        # Forking saves each rank torch's import, but CUDA does not survive it.
+        context = multiprocessing.get_context(
+            "spawn" if torch.cuda.is_available() else "forkserver"
+        )
         context.set_forkserver_preload(["torch", "torch._dynamo"])
         self.connections, self.processes = [], []
         for rank in range(size):

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from backends import needs_gpu
 from oracle import Call, assert_close, expected
 from ranks import Ranks
+from test_sync_parallel import data_parallel
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -258,98 +258,6 @@ def test_second_derivative(four):
     four.run(gradient_penalty)
 
 
-class CalledTwice(nn.Module):
-    def __init__(self, kind):
-        super().__init__()
-        self.linear = nn.Linear(3, CHANNELS, bias=False)
-        self.norm = bnext.BatchNormAct(kind(CHANNELS, momentum=None), "tanh")
-
-    def forward(self, x):
-        y = self.norm(self.linear(x))
-        return self.norm(y, residual=y)
-
-
-def model_twins(kind, device="cpu"):
-    ours, stock = CalledTwice(kind), CalledTwice(nn.BatchNorm1d)
-    stock.load_state_dict(ours.state_dict())
-    return ours.to(device, torch.float64), stock.to(device, torch.float64)
-
-
-def train(model, batches):
-    """The loss calls the model twice, and DDP rewrites the buffers in between."""
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.3)
-    for x in batches:
-        optimiser.zero_grad()
-        (model(x).square().mean() + model(x.cos()).mean()).backward()
-        optimiser.step()
-
-
-def data_parallel(rank, synchronised, device="cpu"):
-    size = dist.get_world_size()
-    ours, stock = model_twins(bnext.SyncBatchNorm if synchronised else bnext.BatchNorm1d, device)
-    batches = torch.randn(3, 4 * size, 3, dtype=torch.float64).to(device)
-    train(stock, batches)
-    train(DistributedDataParallel(ours), batches.chunk(size, 1)[rank] if synchronised else batches)
-    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
-
-
-@pytest.mark.parametrize("synchronised", [True, False])
-def test_distributed_data_parallel(four, synchronised):
-    four.run(data_parallel, synchronised)
-
-
-def compiled_data_parallel(rank):
-    """Small buckets make the compiler split the graph between the layers."""
-    ours, stock = (
-        nn.Sequential(one, nn.Linear(CHANNELS, 3, dtype=torch.float64), two)
-        for one, two in zip(
-            model_twins(bnext.BatchNorm1d), model_twins(bnext.BatchNorm1d), strict=True
-        )
-    )
-    stock.load_state_dict(ours.state_dict())
-    batches = torch.randn(2, 8, 3, dtype=torch.float64)
-    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 64):
-        wrapped = DistributedDataParallel(ours, bucket_cap_mb=1e-4)
-        train(torch.compile(wrapped, backend="aot_eager"), batches)
-    train(stock, batches)
-    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
-
-
-def test_compiled_distributed_data_parallel(tmp_path):
-    with Ranks(1, tmp_path) as ranks:
-        ranks.run(compiled_data_parallel)
-
-
-def fully_sharded(rank, version):
-    """Parameters and input are bfloat16, the buffers stay float32, and stock refuses that."""
-    from torch.distributed import fsdp
-    from torch.distributed.device_mesh import init_device_mesh
-
-    ours, stock = (model.float() for model in model_twins(bnext.BatchNorm1d))
-    if version == 1:
-        precision = fsdp.MixedPrecision(torch.bfloat16, _module_classes_to_ignore=())
-        model = fsdp.FullyShardedDataParallel(
-            ours, mixed_precision=precision, device_id=torch.device("cpu"), use_orig_params=True
-        )
-    else:
-        precision = fsdp.MixedPrecisionPolicy(torch.bfloat16)
-        model = fsdp.fully_shard(ours, mesh=init_device_mesh("cpu", (4,)), mp_policy=precision)
-    batches = torch.randn(2, 64, 3)
-    train(model, batches)
-    train(stock, batches)
-    y = model(batches[0])
-    assert y.dtype == torch.bfloat16 and y.grad_fn.name() == "BatchNormFunctionBackward"
-    torch.testing.assert_close(y.float(), stock(batches[0]), atol=0.05, rtol=0)
-    torch.testing.assert_close(
-        ours.norm.bn.running_var, stock.norm.bn.running_var, atol=0, rtol=0.02
-    )
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_fsdp_mixed_precision(four, version):
-    four.run(fully_sharded, version)
-
-
 def lose_a_rank(rank):
     """Rank 2 stays alive but silent, which only a timeout reveals. Then it exits."""
     group = dist.new_group(timeout=timedelta(seconds=2))
@@ -371,14 +279,6 @@ def lose_a_rank(rank):
 def test_lost_rank_gives_an_error_and_keeps_the_buffers(tmp_path):
     with Ranks(3, tmp_path, timeout=12) as ranks:
         ranks.run(lose_a_rank, dying=[2])
-
-
-def test_without_a_process_group_it_is_plain(device):
-    ours, stock = model_twins(bnext.SyncBatchNorm, device)
-    batches = torch.randn(2, 4, 3, dtype=torch.float64, device=device)
-    train(ours, batches)
-    train(stock, batches)
-    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
 
 
 def cuda_tensors(rank):
