@@ -14,8 +14,9 @@ from torch import Tensor
 from . import _native, fallback, ops
 from .call import Call, check, needs_grad
 
-# Below this many elements, calling an operator from generated code costs more than it saves.
-FEWEST_ELEMENTS = {"cpu": 1 << 12, "cuda": 0}
+# Below this many elements, calling an operator from generated code costs more than it saves. A
+# device that is not listed gets generated code, which makes the same passes as stock's.
+FEWEST_ELEMENTS = {"cpu": 1 << 12}
 
 forced_route = ""
 """"ops" or "formula" overrides `prefers_operators`, for tests and benchmarks."""
@@ -26,8 +27,8 @@ def prefers_operators(x: Tensor) -> bool:
 
     benchmarks/compile.py times both. A dynamic size counts as large, which needs no guard.
     """
-    elements = x.numel()
-    return not isinstance(elements, int) or elements >= FEWEST_ELEMENTS[x.device.type]
+    elements, fewest = x.numel(), FEWEST_ELEMENTS.get(x.device.type)
+    return fewest is not None and (not isinstance(elements, int) or elements >= fewest)
 
 
 def _revision() -> str:
