@@ -1,4 +1,4 @@
-"""What only a real GPU can show: streams, graphs, repeatability, size and whole-network training."""
+"""What only a real GPU can show: streams, graphs, repeatability, size and a whole network."""
 
 import copy
 
@@ -26,6 +26,16 @@ LARGE = [
     Case((48, 99, 6001), torch.bfloat16, mask="lengths", **FUSED),
     Case((20_000, 1001), torch.float64),
 ]
+# Small enough for compute-sanitizer: each variant of the kernel, and each kind of tiling.
+SANITIZED = [
+    Case((8, 64, 28, 28), torch.bfloat16, "channels_last", **FUSED),
+    Case((8, 6, 56, 56), torch.float32),
+    Case((32, 24, 7, 7), torch.float16, activation="gelu", residual=True),
+    Case((5, 3, 61, 61), torch.bfloat16, "channels_last", mask="random", **FUSED),
+    Case((5, 7, 1501), torch.float16, activation="silu", mask="lengths"),
+    Case((67, 1001), torch.float64, **FUSED),
+    Case((8, 16, 14, 14), torch.float32, training=False, misaligned=("x", "grad"), **FUSED),
+]
 
 
 def same_bits(first, second):
@@ -38,6 +48,15 @@ def test_large_inputs_are_right_and_repeat_to_the_bit(backend, case):
     first = check(backend, case)
     for _ in range(3):
         assert same_bits(first, run(build(case, "cuda")))
+
+
+@on_every_plan
+@pytest.mark.parametrize("case", SANITIZED, ids=str)
+@pytest.mark.parametrize("threads", [0, 32])
+def test_for_the_sanitizers(backend, case, threads):
+    """With few threads and slots, even these inputs overflow the ring."""
+    backend.native.force_cuda_plan(backend.variant, threads=threads, slots=9 if threads else 0)
+    check(backend, case)
 
 
 @on_every_plan

@@ -79,7 +79,9 @@ class CudnnGraph(Peer):
         graph = Graph()
         gates = graph.input("gates", torch.empty_like(like, dtype=torch.bool))
         gated = graph.ops.scale(graph.input("grad", like), gates)
-        vectors = [graph.input(name, self.state["weight"]) for name in ("weight", "mean", "inv_std")]
+        vectors = [
+            graph.input(name, self.state["weight"]) for name in ("weight", "mean", "inv_std")
+        ]
         dx, dweight, dbias = graph.ops.batchnorm_backward(gated, graph.input("x", like), *vectors)
         graph.outputs(like.dtype, dx=dx, dresidual=gated)
         graph.outputs(torch.float32, dweight=dweight, dbias=dbias)

@@ -31,7 +31,7 @@ class SlabWork {
   BNEXT_DEVICE void before_barrier() {
     if (launch_.reduces) ring_.start_reduce();
     else if (launch_.maps) ring_.start_map();
-    if (has_channel()) read_ = pass_.read_channel(channel(), member_ == 0);
+    if (Pass::backward || !launch_.reduces) read_channel();
     if (!launch_.reduces) return;
     total_ = reduce();
     if (launch_.publishes && has_channel()) {
@@ -77,7 +77,13 @@ class SlabWork {
       BNEXT_UNROLL
       for (int lane = 0; lane < lanes; ++lane) totals[lane] = merge(totals[lane], run[lane]);
     }
+    // No sooner, since the loop needs the registers.
+    if (!Pass::backward) read_channel();
     return merge_lanes(launch_, slab_, totals, ring_memory(), scratch());
+  }
+
+  BNEXT_DEVICE void read_channel() {
+    if (has_channel()) read_ = pass_.read_channel(channel(), member_ == 0);
   }
 
   BNEXT_DEVICE Partial collect(int64_t channel, int part) const {
