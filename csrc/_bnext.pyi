@@ -111,7 +111,6 @@ def cpu_plan(
     element_bytes: int,
     threads: int,
     sums: bool = True,
-    masked: bool = False,
 ) -> dict[str, int | list[tuple[int, int, int, int]]]:
     """The plan of a CPU call. "shares" has each worker's range of channels, then its range of rows."""
 

@@ -8,7 +8,7 @@ namespace py = pybind11;
 using namespace py::literals;
 
 py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int element_bytes,
-                       int threads, bool sums, bool masked) {
+                       int threads, bool sums) {
   if (outer < 1 || channels < 1 || inner < 1 || double(outer) * channels * inner > 0x1p40) {
     throw py::value_error("the sizes must be positive, with a product of at most 2^40");
   }
@@ -19,7 +19,7 @@ py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int eleme
   const DType dtype = element_bytes == 2   ? DType::bf16
                       : element_bytes == 4 ? DType::f32
                                            : DType::f64;
-  const cpu::Layout layout = cpu::make_layout({outer, channels, inner}, dtype, masked);
+  const cpu::Layout layout = cpu::make_layout({outer, channels, inner}, dtype);
   const cpu::Plan plan = cpu::make_plan(layout, sums, false, threads);
   py::list shares;
   for (int worker = 0; worker < plan.workers(); ++worker) {
@@ -36,7 +36,7 @@ py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int eleme
 
 void define_cpu_planner(py::module_& module) {
   module.def("cpu_plan", &describe_plan, "outer"_a, "channels"_a, "inner"_a, "element_bytes"_a,
-             "threads"_a, "sums"_a = true, "masked"_a = false);
+             "threads"_a, "sums"_a = true);
 }
 
 }  // namespace bnext

@@ -53,31 +53,30 @@ const std::vector<InstructionSet> builds = [] {
   return usable;
 }();
 
+// Kernels read a whole pack's bits at the end of a row.
+constexpr int64_t spare_gate_bytes = widest_pack / 8;
+
 std::atomic<const InstructionSet*> in_use{&builds.front()};
 
 }  // namespace
 
 void run(const Forward& problem, int threads) {
-  const Layout layout = make_layout(problem.shape, problem.dtype, problem.mask);
-  if (problem.gates) {
-    // No kernel writes the bytes past the layout's, or past the end of a short last row.
-    const int64_t rows = layout.planar ? 0 : std::min<int64_t>(layout.rows, 1);
-    const int64_t written = layout.gate_bytes() - rows * layout.gate_pitch() / 8;
-    std::memset(problem.gates + written, 0, gate_bytes(problem.shape, problem.dtype) - written);
+  const Layout layout = make_layout(problem.shape, problem.dtype);
+  if (problem.gates && problem.shape.elements() > 0) {
+    // No kernel writes the spare bytes at the end, or those past the end of a short last row.
+    const int64_t last_row = layout.fold > 1 ? layout.gate_pitch() / 8 : 0;
+    std::memset(problem.gates + layout.gate_bytes() - last_row, 0, last_row + spare_gate_bytes);
   }
   in_use.load()->build_for(problem.dtype).forward(problem, layout, std::max(threads, 1));
 }
 
 void run(const Backward& problem, int threads) {
-  const Layout layout = make_layout(problem.shape, problem.dtype, problem.mask);
+  const Layout layout = make_layout(problem.shape, problem.dtype);
   in_use.load()->build_for(problem.dtype).backward(problem, layout, std::max(threads, 1));
 }
 
 int64_t gate_bytes(const Shape& shape, DType dtype) {
-  // Kernels read a whole pack's bits at the end of a row.
-  return std::max(make_layout(shape, dtype, false).gate_bytes(),
-                  make_layout(shape, dtype, true).gate_bytes()) +
-         widest_pack / 8;
+  return make_layout(shape, dtype).gate_bytes() + spare_gate_bytes;
 }
 
 std::vector<std::string> instruction_sets() {

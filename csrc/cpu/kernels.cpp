@@ -1,5 +1,6 @@
 #include "cpu/kernels.h"
 
+#include "cpu/exponential.h"
 #include "cpu/tile.h"
 // The formulas come after the vector primitives.
 #include "math/activations.h"

@@ -36,7 +36,6 @@ struct Tile {
   // Two rows of `sum_pitch` Reals, with one pack per strand, which a summing kernel adds to.
   void* sums;
   int64_t sum_pitch;
-  int64_t input_lead;
   // Whether whole packs are written past the cache. They must then be aligned.
   bool streams;
 };

@@ -6,8 +6,6 @@
 #include <algorithm>
 #include <new>
 
-#include "cpu/knob.h"
-
 namespace bnext::cpu {
 
 // Aligned by hand: glibc's aligned allocation is slow, and leaves fragments between large tensors.
@@ -34,7 +32,7 @@ void advise(Range addresses, int advice) {
 }  // namespace
 
 OutputPages::OutputPages(void* output, int64_t bytes) {
-  if (!output || bytes < KNOB(HUGE, huge_page)) return;
+  if (!output || bytes < huge_page) return;
   const int64_t page = sysconf(_SC_PAGESIZE), start = reinterpret_cast<intptr_t>(output);
   const Range pages{round_up(start, page), (start + bytes) / page * page};
   // A heap grows at its end, where the allocator's own bookkeeping may have mapped one huge page.
@@ -45,7 +43,6 @@ OutputPages::OutputPages(void* output, int64_t bytes) {
   }
   advise({round_up(unmapped_.begin, huge_page), unmapped_.end / huge_page * huge_page},
          MADV_HUGEPAGE);
-  if (!KNOB(POP, 1)) unmapped_ = {};
 }
 
 void OutputPages::populate(int part, int parts) const {

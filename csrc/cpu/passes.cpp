@@ -17,7 +17,7 @@ ChannelVector row_of(const Problem& problem, void* rows, int64_t index) {
           sizeof(Real) == 8 ? DType::f64 : DType::f32};
 }
 
-Operands common_operands(const Problem& problem, const cpu::Validity& validity) {
+Operands common_operands(const Problem& problem, const cpu::ValidBits& valid) {
   Operands operands{};
   operands.features = problem.mask ? unsigned{with_mask} : 0;
   operands.activation = problem.activation;
@@ -25,7 +25,7 @@ Operands common_operands(const Problem& problem, const cpu::Validity& validity) 
   operands.x = problem.x;
   operands.residual = problem.residual;
   operands.gates = problem.gates;
-  operands.valid = validity.bits();
+  operands.valid = valid.data();
   return operands;
 }
 
@@ -34,10 +34,11 @@ class ForwardJob {
  public:
   Pass reduce{}, map{};
 
-  ForwardJob(const Forward& problem, const cpu::Layout& layout, const cpu::Validity& validity)
-      : problem_(problem), layout_(layout), validity_(validity) {
-    Operands operands = common_operands(problem, validity);
+  ForwardJob(const Forward& problem, const cpu::Layout& layout, const cpu::ValidBits& valid)
+      : problem_(problem), layout_(layout) {
+    Operands operands = common_operands(problem, valid);
     if (problem.batch_stats && problem.stage != Stage::apply) {
+      census_ = cpu::take_census(layout.shape, problem.mask);
       reduce = {moments_kernel(problem.dtype, operands), operands, 1 << row_mean_hi};
     }
     if (problem.stage == Stage::reduce) return;
@@ -58,7 +59,7 @@ class ForwardJob {
   // Summing about a pivot k standard deviations from the mean loses a factor 1 + k^2 of precision.
   // Past k = 4, which is rare, the mean becomes the pivot and the channel is summed again.
   bool recentre(const Table<Real>& table) const {
-    const F count = splat<F>(double(validity_.count));
+    const F count = splat<F>(double(census_.count));
     uint32_t moved = 0;
     table.for_each_column([&](Column column) {
       const F sum = column[row_sums], step = sum / count;
@@ -72,7 +73,7 @@ class ForwardJob {
   }
 
   void finalize(const Table<Real>& table) const {
-    const F count = splat<F>(double(validity_.count));
+    const F count = splat<F>(double(census_.count));
     table.for_each_column([&](Column column) {
       const Moments<F> sums{count, column[row_mean_hi], column[row_sums], column[row_sums + 1]};
       set_moments(column, sums.centred());
@@ -85,7 +86,7 @@ class ForwardJob {
 
   void count_batch() const {
     if (!problem_.counter || !problem_.batch_stats || problem_.stage == Stage::reduce) return;
-    double count = double(validity_.count);
+    double count = double(census_.count);
     if (problem_.stage == Stage::apply) {
       count = 0;
       for (int64_t rank = 0; rank < problem_.ranks; ++rank) {
@@ -119,9 +120,9 @@ class ForwardJob {
 
   // The median of three values is near the mean, ignores a spike, and is exact for a constant.
   void choose_pivots(const Table<Real>& table) const {
-    if (validity_.count == 0) return table.fill(row_mean_hi, 0);
+    if (census_.count == 0) return table.fill(row_mean_hi, 0);
     for (int i = 0; i < 3; ++i) {
-      const int64_t offset = validity_.samples[i] * element_bytes(problem_.dtype);
+      const int64_t offset = census_.samples[i] * element_bytes(problem_.dtype);
       char* first = const_cast<char*>(static_cast<const char*>(problem_.x)) + offset;
       table.read(row_spare + i, {first, layout_.shape.inner, problem_.dtype});
     }
@@ -194,7 +195,7 @@ class ForwardJob {
 
   const Forward& problem_;
   const cpu::Layout& layout_;
-  const cpu::Validity& validity_;
+  cpu::Census census_{};
   double momentum_ = 0;
 };
 
@@ -203,8 +204,8 @@ class BackwardJob {
  public:
   Pass reduce{}, map{};
 
-  BackwardJob(const Backward& problem, const cpu::Validity& validity) : problem_(problem) {
-    Operands operands = common_operands(problem, validity);
+  BackwardJob(const Backward& problem, const cpu::ValidBits& valid) : problem_(problem) {
+    Operands operands = common_operands(problem, valid);
     operands.grad = problem.grad;
     operands.output = problem.grad_x;
     operands.grad_residual = problem.grad_residual;
@@ -226,10 +227,10 @@ class BackwardJob {
     // A smooth activation's gradient is kept in an output rather than computed twice, unless that
     // would round it or overwrite x.
     if (sums && !one_pass && is_smooth(problem.activation) &&
-        element_bytes(problem.dtype) == sizeof(Real) && problem.grad_x != problem.x &&
-        KNOB(STASH, 1)) {
+        element_bytes(problem.dtype) == sizeof(Real) && problem.grad_x != problem.x) {
       if (!problem.grad_residual) operands.grad_residual = problem.grad_x;
       reduce = make_pass(operands, with_sums | with_grad_residual);
+      reduce.output_is_reread = true;
       operands.grad = operands.grad_residual;
       operands.activation = {};
       operands.features &= with_mask;
@@ -312,17 +313,17 @@ class BackwardJob {
 
 template <class Real>
 void run(const Forward& problem, const cpu::Layout& layout, int threads) {
-  const cpu::Validity validity(layout, problem.mask);
-  ForwardJob<Real> job(problem, layout, validity);
-  Schedule<Real, ForwardJob<Real>>(job, layout, validity, threads).run();
+  const cpu::ValidBits valid(layout, problem.mask, threads);
+  ForwardJob<Real> job(problem, layout, valid);
+  Schedule<Real, ForwardJob<Real>>(job, layout, valid, threads).run();
   job.count_batch();
 }
 
 template <class Real>
 void run(const Backward& problem, const cpu::Layout& layout, int threads) {
-  const cpu::Validity validity(layout, problem.mask);
-  BackwardJob<Real> job(problem, validity);
-  Schedule<Real, BackwardJob<Real>>(job, layout, validity, threads).run();
+  const cpu::ValidBits valid(layout, problem.mask, threads);
+  BackwardJob<Real> job(problem, valid);
+  Schedule<Real, BackwardJob<Real>>(job, layout, valid, threads).run();
 }
 
 template <class Direction>

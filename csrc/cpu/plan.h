@@ -41,12 +41,14 @@ struct Layout {
   Shape shape;
   int64_t element_bytes;
   bool planar;
-  int64_t rows;
-  int64_t width;     // planar: elements in a segment. Otherwise: columns
-  int64_t segments;  // per plane
-  int64_t fold;
-  int64_t band;    // rows that a kernel call takes together
-  int64_t blocks;  // ranges of rows that are summed apart, and then added in order
+  int64_t rows = 0;
+  int64_t width = 0;     // planar: elements in a segment. Otherwise: columns
+  int64_t segments = 1;  // per plane
+  int64_t fold = 1;
+  int64_t band = 1;          // rows that a kernel call takes together
+  int64_t blocks = 1;        // ranges of rows that are summed apart, and then added as a tree
+  int64_t unit = 1;          // channels are split only at multiples of this, which start a pack
+  int64_t widest_group = 0;  // the most channels that are walked together
 
   // Gates take one bit per element, and each plane or row starts a new byte.
   constexpr int64_t gate_pitch() const { return round_up(planar ? shape.inner : width, 8); }
@@ -61,7 +63,7 @@ struct Layout {
   constexpr int64_t columns_per_channel() const { return fold * shape.inner; }
 };
 
-Layout make_layout(const Shape& shape, DType dtype, bool masked);
+Layout make_layout(const Shape& shape, DType dtype);
 
 // The workers form a grid: each has one part of the channels and one part of the blocks, and walks
 // its channels in groups. With one part of blocks, a worker finishes each group while that is in
@@ -72,12 +74,11 @@ struct Plan {
   int channel_parts, block_parts;
   int64_t blocks;  // the layout's, if there is anything to sum
   int64_t group;   // the most channels in a group
-  int64_t unit;    // groups start at multiples of this
   bool streams;    // whether outputs are too large to be worth keeping in cache
 
   constexpr int workers() const { return channel_parts * block_parts; }
   constexpr Range channels_of(int worker) const {
-    return Range{0, layout.shape.channels}.part(worker % channel_parts, channel_parts, unit);
+    return Range{0, layout.shape.channels}.part(worker % channel_parts, channel_parts, layout.unit);
   }
   constexpr Range blocks_of(int worker) const {
     return Range{0, blocks}.part(worker / channel_parts, block_parts);
@@ -95,7 +96,7 @@ struct Plan {
   __attribute__((always_inline)) void for_each_group(int worker, Use&& use) const {
     const Range channels = channels_of(worker);
     const int64_t groups = ceil_div(channels.size(), group);
-    for (int64_t i = 0; i < groups; ++i) use(channels.part(i, groups, unit));
+    for (int64_t i = 0; i < groups; ++i) use(channels.part(i, groups, layout.unit));
   }
 };
 

@@ -22,9 +22,9 @@ enum WorkRow { row_spare = row_intercept + 1, row_sums = row_spare + 4 };
 template <class Real, class Job>
 class Schedule {
  public:
-  Schedule(Job& job, const cpu::Layout& layout, const cpu::Validity& validity, int threads)
+  Schedule(Job& job, const cpu::Layout& layout, const cpu::ValidBits& valid, int threads)
       : job_(job),
-        validity_(validity),
+        valid_(valid),
         plan_(cpu::make_plan(layout, job.reduce.kernel, is_smooth(writer().activation), threads)),
         meets_(job.reduce.kernel && plan_.block_parts > 1),
         own_pitch_(pitch_for(plan_.group)),
@@ -70,7 +70,7 @@ class Schedule {
   template <class Use>
   void for_own_groups(cpu::Team team, Use&& use) const {
     for (int worker = team.member; worker < plan_.workers(); worker += team.size) {
-      Walker<Real> walker(plan_, validity_, scratch(worker));
+      Walker<Real> walker(plan_, valid_, scratch(worker));
       plan_.for_each_group(worker, [&](Range channels) { use(worker, walker, channels); });
     }
   }
@@ -174,7 +174,7 @@ class Schedule {
   }
 
   Job& job_;
-  const cpu::Validity& validity_;
+  const cpu::ValidBits& valid_;
   const cpu::Plan plan_;
   const bool meets_;
   const int64_t own_pitch_, shared_pitch_, table_rows_, walker_size_, worker_size_;

@@ -21,7 +21,7 @@ struct Step {
 
   BNEXT_INLINE Pack<Real> read(const void* tensor) const {
     const T* from = static_cast<const T*>(tensor) + at.element;
-    prefetch<0>(static_cast<const T*>(tensor), at.ahead + tile.input_lead);
+    prefetch<0>(tensor);
     if constexpr (Partial) {
       return load_first(from, tile.partial_lanes, at.element + size <= operands.elements);
     }
@@ -31,7 +31,7 @@ struct Step {
   BNEXT_INLINE void write(void* tensor, const Pack<Real>& pack) const {
     T* to = static_cast<T*>(tensor) + at.element;
     if (!Partial && tile.streams) return stream(to, pack);
-    prefetch<1>(static_cast<const T*>(tensor), at.ahead);
+    prefetch<1>(tensor);
     if constexpr (Partial) return store_first(to, tile.partial_lanes, pack);
     store(to, pack);
   }
@@ -62,14 +62,12 @@ struct Step {
   // The address may lie outside the tensor, which a prefetch allows and pointer arithmetic does
   // not.
   template <int Write>
-  static BNEXT_INLINE void prefetch([[maybe_unused]] const T* here, [[maybe_unused]] int64_t lead) {
-#ifndef NO_PREFETCH
-    const uintptr_t address = reinterpret_cast<uintptr_t>(here) + lead * sizeof(T);
+  BNEXT_INLINE void prefetch(const void* tensor) const {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(tensor) + at.ahead * sizeof(T);
     __builtin_prefetch(reinterpret_cast<const void*>(address), Write);
     if constexpr (size * sizeof(T) > 64) {
       __builtin_prefetch(reinterpret_cast<const void*>(address + 64), Write);
     }
-#endif
   }
 };
 

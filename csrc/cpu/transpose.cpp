@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "cpu/backend.h"
-#include "cpu/knob.h"
 #include "cpu/memory.h"
 #include "cpu/team.h"
 
@@ -59,7 +58,7 @@ struct Transposition {
   // whole lines, whatever their pitch.
   static constexpr int64_t tile_size = 16384 / sizeof(T);
   const int64_t tile_columns =
-      std::min(columns, std::max<int64_t>(KNOB(TC, 256) / sizeof(T), tile_size / rows));
+      std::min(columns, std::max<int64_t>(256 / sizeof(T), tile_size / rows));
   const int64_t tile_rows = std::min(rows, tile_size / tile_columns);
   const int64_t across = ceil_div(columns, tile_columns), down = ceil_div(rows, tile_rows);
 
@@ -72,8 +71,8 @@ struct Transposition {
   int64_t tiles() const { return batch * down * across; }
   Tile tile(int64_t index) const {
     const int64_t start = index / (down * across) * rows * columns;
-    const int64_t row = (KNOB(DOWN, 0) ? index % down : index / across % down) * tile_rows;
-    const int64_t column = (KNOB(DOWN, 0) ? index / down % across : index % across) * tile_columns;
+    const int64_t row = index / across % down * tile_rows;
+    const int64_t column = index % across * tile_columns;
     return {from + start + row * columns + column, to + start + column * rows + row,
             std::min(tile_rows, rows - row), std::min(tile_columns, columns - column)};
   }
@@ -89,7 +88,7 @@ struct Transposition {
     if (tile.rows >= side && tile.columns >= side) {
       // The last square of a row or column overlaps the one before.
       for (int64_t i = 0; i < tile.rows; i += side) {
-        for (int64_t row = i; KNOB(PF, 1) && row < std::min(i + side, next.rows); ++row) {
+        for (int64_t row = i; row < std::min(i + side, next.rows); ++row) {
           prefetch(next.from + row * pitch, next.columns);
         }
         const int64_t row = std::min(i, tile.rows - side);
@@ -117,7 +116,7 @@ struct Transposition {
       return;
     }
     for (int64_t column = 0; column < tile.columns; ++column) {
-      if (KNOB(PW, 1) && column < next.columns) prefetch(next.to + column * rows, next.rows);
+      if (column < next.columns) prefetch(next.to + column * rows, next.rows);
       std::memcpy(tile.to + column * rows, staged + column * tile.rows, tile.rows * sizeof(T));
     }
   }

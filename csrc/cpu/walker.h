@@ -1,9 +1,7 @@
 // Cuts a range of channels and rows into tiles for a kernel, in either layout.
 #pragma once
 
-#include <algorithm>
 #include "cpu/kernels.h"
-#include "cpu/knob.h"
 #include "cpu/table.h"
 #include "cpu/validity.h"
 
@@ -14,6 +12,16 @@ struct Pass {
   Kernel kernel;
   Operands operands;
   unsigned coefficient_rows;  // one bit for each table row that the kernel uses
+  bool output_is_reread = false;
+
+  // An output that is also an input is in cache already.
+  bool may_stream() const {
+    const void* first = operands.output ? operands.output : operands.grad_residual;
+    const bool in_place =
+        first == operands.x || first == operands.residual || first == operands.grad;
+    const uintptr_t addresses = uintptr_t(operands.output) | uintptr_t(operands.grad_residual);
+    return first && !in_place && !output_is_reread && addresses % cpu::cache_line == 0;
+  }
 };
 
 // Each worker has its own.
@@ -25,9 +33,9 @@ class Walker {
     return (repeats(plan.layout) ? 2 + row_intercept + 1 : 2) * scratch_pitch(plan);
   }
 
-  Walker(const cpu::Plan& plan, const cpu::Validity& validity, Real* scratch)
+  Walker(const cpu::Plan& plan, const cpu::ValidBits& valid, Real* scratch)
       : layout_(plan.layout),
-        validity_(validity),
+        valid_(valid),
         sums_(scratch),
         pitch_(scratch_pitch(plan)),
         // Lines that are written in pieces, with other lines in between, stream badly.
@@ -37,6 +45,7 @@ class Walker {
   // Names the pass and the channels of the calls that follow.
   void begin(const Pass& pass, const Table<Real>& table) {
     pass_ = &pass;
+    streams_ = may_stream_ && pass.may_stream();
     channels_ = table.channels;
     coefficients_ = table.data;
     coefficient_pitch_ = table.pitch;
@@ -50,7 +59,7 @@ class Walker {
 
   void map(Range rows) const {
     walk(rows);
-    if (may_stream_) end_streaming();
+    if (streams_) end_streaming();
   }
 
   // Sets each channel's two sums over `rows`, at `totals` and `totals + pitch`.
@@ -63,7 +72,7 @@ class Walker {
     for (int64_t row = rows.begin; row < rows.end; row += rows_per_level) {
       std::memset(sums_, 0, sums * sizeof(Real));
       std::memset(sums_ + pitch_, 0, sums * sizeof(Real));
-      map({row, smaller(row + rows_per_level, rows.end)});
+      map({row, at_most(row + rows_per_level, rows.end)});
       collapse(sums_, totals);
       collapse(sums_ + pitch_, totals + pitch);
     }
@@ -72,8 +81,9 @@ class Walker {
  private:
   using F = Vector<Real>;
   static constexpr int size = Pack<Real>::size;
+  // Far enough ahead to cover DRAM's latency, and near enough to stay in the first-level cache.
+  static constexpr int64_t lead_bytes = 2048, short_tile_bytes = 16384;
 
-  static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
   // Whether a channel has several columns, which each need a copy of its coefficients.
   static bool repeats(const cpu::Layout& layout) {
     return !layout.planar && layout.columns_per_channel() > 1;
@@ -137,19 +147,7 @@ class Walker {
     tile.planar = layout_.planar;
     tile.sums = sums_;
     tile.sum_pitch = pitch_;
-    const uintptr_t addresses =
-        uintptr_t(pass_->operands.output) | uintptr_t(pass_->operands.grad_residual);
-    const Operands& operands = pass_->operands;
-    const bool in_place = (!KNOB(STASHNT, 0) && operands.grad_residual &&
-                           (operands.features & with_sums) && !(operands.features & with_grad_x)) ||
-                          (operands.output &&
-                           (operands.output == operands.x || operands.output == operands.residual ||
-                            operands.output == operands.grad));
-    tile.streams = may_stream_ && !in_place && addresses % cpu::cache_line == 0;
-    tile.input_lead =
-        KNOB(NEXT, 0) && pass_->operands.output && !(pass_->operands.features & with_sums)
-            ? channels_.size() * layout_.shape.inner
-            : 0;
+    tile.streams = streams_;
     return tile;
   }
 
@@ -161,23 +159,25 @@ class Walker {
     tile.strands = channels_.size();
     tile.strand_stride = {shape.inner, gate_pitch, 0, shape.inner};
     tile.step_stride = {size, size, size, size};
-    // Short tiles prefetch the next sample's, and long ones themselves.
-    const int64_t along = KNOB(ALONG, 2048) / layout_.element_bytes;
-    const bool is_short =
-        layout_.segments == 1 && channels_.size() < shape.channels &&
-        channels_.size() * shape.inner * layout_.element_bytes <= KNOB(SHORT, 16384);
+
+    // A long tile prefetches along itself. A short one prefetches the next sample's, and after the
+    // last sample the next group's first.
+    const int64_t span = channels_.size() * shape.inner, next_sample = shape.channels * shape.inner;
+    const bool is_short = layout_.segments == 1 && span < next_sample &&
+                          span * layout_.element_bytes <= short_tile_bytes;
+    const auto lead = [&](int64_t sample) {
+      if (!is_short) return lead_bytes / layout_.element_bytes;
+      return sample + 1 < shape.outer ? next_sample : span - sample * next_sample;
+    };
+
     int64_t sample = rows.begin / layout_.segments;
     int64_t position = rows.begin % layout_.segments * layout_.width;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t plane = sample * shape.channels + channels_.begin;
-      const int64_t length = smaller(layout_.width, shape.inner - position);
       const int64_t element = plane * shape.inner + position;
-      const int64_t lead = !is_short                  ? along
-                           : sample + 1 < shape.outer ? shape.channels * shape.inner
-                                                      : channels_.size() * shape.inner -
-                                                            sample * shape.channels * shape.inner;
-      tile.start = {element, plane * gate_pitch + position, sample * validity_.row_pitch + position,
-                    element + lead};
+      const int64_t length = at_most(layout_.width, shape.inner - position);
+      tile.start = {element, plane * gate_pitch + position, sample * valid_.row_pitch + position,
+                    element + lead(sample)};
       tile.whole_steps = length / size;
       tile.partial_lanes = int(length % size);
       tile.partial_steps = tile.partial_lanes > 0;
@@ -190,56 +190,57 @@ class Walker {
   // A tile is a band of rows, and a strand is one pack of its columns.
   void walk_columns(Range rows) const {
     const Shape& shape = layout_.shape;
-    const int64_t columns = channels_.size() * layout_.columns_per_channel();
     const int64_t last_samples = shape.outer % layout_.fold;
-    const bool ends_short = last_samples > 0 && rows.end == layout_.rows && rows.size() > 0;
-    walk_bands({rows.begin, rows.end - ends_short}, columns);
+    const bool ends_short = last_samples > 0 && rows.end == layout_.rows;
+    walk_bands({rows.begin, rows.end - ends_short},
+               channels_.size() * layout_.columns_per_channel());
     if (ends_short)
       walk_bands({rows.end - 1, rows.end}, last_samples * shape.channels * shape.inner);
   }
 
   void walk_bands(Range rows, int64_t columns) const {
-    const int64_t first = channels_.begin * layout_.shape.inner, whole = columns / size * size;
-    const Cursor down{layout_.width, layout_.gate_pitch(), validity_.row_pitch, layout_.width};
-    const bool contiguous = columns == layout_.width;
-    const int64_t lead = contiguous ? std::max(KNOB(MINLEAD, 0) / layout_.element_bytes,
-                                               layout_.band * layout_.width * KNOB(LEAD, 1))
-                                    : KNOB(CALONG, 1024) / layout_.element_bytes;
+    const int64_t width = layout_.width, band = layout_.band, whole = columns / size * size;
+    const int64_t first = channels_.begin * layout_.shape.inner;
+    // Whole rows prefetch the next band, and parts of rows prefetch along themselves.
+    const int64_t lead = columns == width ? band * width : lead_bytes / 2 / layout_.element_bytes;
     const auto cursor = [&](int64_t row, int64_t column) {
-      const int64_t element = row * down.element + column;
-      return Cursor{element, row * down.gate + column,
-                    row * down.valid + column * validity_.column_pitch, element + lead};
+      const int64_t element = row * width + first + column;
+      return Cursor{element, row * layout_.gate_pitch() + first + column,
+                    row * valid_.row_pitch + column * valid_.column_pitch, element + lead};
     };
+
     Tile body = blank_tile();
     body.strands = columns / size;
-    body.strand_stride = {size, size, size * validity_.column_pitch, size};
-    body.step_stride = down;
+    body.strand_stride = {size, size, size * valid_.column_pitch, size};
+    body.step_stride = {width, layout_.gate_pitch(), valid_.row_pitch, width};
     body.partial_steps = 0;
     body.partial_lanes = int(columns % size);
-    if (contiguous && KNOB(LINEAR, 1) && whole == columns) {
+    if (whole == width) {
+      // In memory order, which DRAM serves faster than the order of use.
       body.step_stride.ahead = size;
-      body.strand_stride.ahead = size * layout_.band;
+      body.strand_stride.ahead = size * band;
     }
     Tile edge = body;
     edge.strands = 1;
     edge.whole_steps = 0;
     edge.coefficients = coefficients_ + whole;
     edge.sums = sums_ + whole;
-    for (int64_t row = rows.begin; row < rows.end; row += layout_.band) {
-      body.whole_steps = edge.partial_steps = smaller(layout_.band, rows.end - row);
-      body.start = cursor(row, first);
+
+    for (int64_t row = rows.begin; row < rows.end; row += band) {
+      body.whole_steps = edge.partial_steps = at_most(band, rows.end - row);
+      body.start = cursor(row, 0);
       if (whole > 0) pass_->kernel(pass_->operands, body);
       if (whole == columns) continue;
-      edge.start = cursor(row, first + whole);
+      edge.start = cursor(row, whole);
       pass_->kernel(pass_->operands, edge);
     }
   }
 
   const cpu::Layout& layout_;
-  const cpu::Validity& validity_;
+  const cpu::ValidBits& valid_;
   Real* sums_;
   int64_t pitch_;
-  bool may_stream_;
+  bool may_stream_, streams_ = false;
   const Pass* pass_ = nullptr;
   Range channels_{};
   Real* coefficients_ = nullptr;

@@ -1,4 +1,5 @@
-// Each activation's value and gradient, as functions of its input z. NaN in z stays NaN in the value.
+// Each activation's value and gradient, as functions of its input z. NaN in z stays NaN in the
+// value.
 #pragma once
 
 #include "math/scalar.h"
@@ -153,37 +154,56 @@ struct GeluTanh {
   }
 };
 
+// z times the normal distribution function. That function and the slope each mirror about 1/2, so
+// both are fitted at -|z|, by polynomials that minimise the absolute error: 2e-7 in the value and
+// 7e-7 in the slope for float, and 2e-13 and 8e-13 for double.
 struct Gelu {
-  // The normal distribution function, given bell = exp(-z^2 / 2). Its tail is bell * t * P(t) with
-  // t = 1 / (1 + k |z|), where P is a Chebyshev fit (mpmath.chebyfit) up to |z| = 6 for float and 10
-  // for double. The absolute errors are 1.1e-7 and 2.4e-15.
+  // The probability beyond `distance`.
   template <class F>
-  BNEXT_INLINE F distribution(F z, F bell) const {
-    constexpr bool single = sizeof(Lane<F>) == 4;
-    const F t = reciprocal(mul_add(at_least(z, -z), splat<F>(single ? 0.25 : 0.2), splat<F>(1)));
-    F fit;
-    if constexpr (single) {
-      fit = polynomial(t, -0.0956129375, 0.35979935, -0.3008575, 0.314235446, 0.0069794855,
-                       0.117210749, 0.0982453843);
+  BNEXT_INLINE F tail(F distance) const {
+    if constexpr (sizeof(Lane<F>) == 4) {
+      return exponential(polynomial(distance, 2.03125398e-05, -0.000504872187, 0.0054932789,
+                                    -0.0368380613, -0.318140772, -0.797905267, -0.693146788));
     } else {
-      fit = polynomial(t, 0.004405361162936561, -0.03932243288039236, 0.15011004502202954,
-                       -0.3170110048597872, 0.4086216806110708, -0.3487077754864212,
-                       0.1945627145416094, -0.027342402872884364, 0.0025228046607089867,
-                       0.06578943611805246, 0.034986094983271314, 0.0659514092761168,
-                       0.06911249088822362, 0.07675817767061802, 0.07977438881246245,
-                       0.0797890123523875);
+      return exponential(
+          polynomial(distance, 3.6654649007190065e-13, -1.8342004986794613e-11,
+                     4.157520079898705e-10, -5.654614453862165e-09, 5.131608940333915e-08,
+                     -3.2366429273556196e-07, 1.395620325401271e-06, -3.4908884954235997e-06,
+                     -9.854348208081846e-07, 5.173083654548469e-05, -0.0002118425866191325,
+                     3.694411311441634e-05, 0.004782107813931629, -0.03633559871208842,
+                     -0.3183098868413887, -0.7978845607644333, -0.6931471805603131));
     }
-    const F tail = bell * t * fit;
-    return z > F{} ? splat<F>(1) - tail : tail;
+  }
+  // The slope at -distance, over tail(distance).
+  template <class F>
+  BNEXT_INLINE F slope_factor(F distance) const {
+    if constexpr (sizeof(Lane<F>) == 4) {
+      return polynomial(distance, 0.000120776995, -0.00253199661, 0.0220257126, -0.110598557,
+                        -0.636239771, -0.797907753, 0.999999299);
+    } else {
+      return polynomial(distance, 6.46945418939283e-12, -2.970750734523858e-10,
+                        6.168721610465575e-09, -7.671030547540748e-08, 6.347858552540774e-07,
+                        -3.6369780968491313e-06, 1.4171934331206845e-05, -3.1843729655852245e-05,
+                        -7.300005241533537e-06, 0.0003615768496833379, -0.0012707414073482538,
+                        0.00018462361848157658, 0.019128435176500164, -0.10900678959990151,
+                        -0.6366197753299436, -0.7978845606470186, 0.9999999999987992);
+    }
+  }
+  // From a function's fit at -|z| to its value at z. Beyond the fits' range it is 0 or 1.
+  template <class F>
+  BNEXT_INLINE F mirror(F z, F distance, F fit) const {
+    fit = distance > splat<F>(sizeof(Lane<F>) == 4 ? 6.5 : 8.5) ? F{} : fit;
+    return z > F{} ? splat<F>(1) - fit : fit;
   }
   template <class F>
   BNEXT_INLINE F value(F z) const {
-    return z * distribution(z, exponential(z * z * splat<F>(-0.5)));
+    const F distance = at_least(z, -z);
+    return z * mirror(z, distance, tail(distance));
   }
   template <class F>
   BNEXT_INLINE F gradient(F z, F g) const {
-    const F bell = exponential(z * z * splat<F>(-0.5));
-    return g * mul_add(z * bell, splat<F>(0.3989422804014327), distribution(z, bell));
+    const F distance = at_least(z, -z);
+    return g * mirror(z, distance, tail(distance) * slope_factor(distance));
   }
 };
 
