@@ -1,5 +1,8 @@
 """The plain and synchronised layers inside DistributedDataParallel and FSDP."""
 
+import os
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -117,3 +120,25 @@ def test_without_a_process_group_it_is_plain(device):
     train(ours, batches)
     train(stock, batches)
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+def documented_example(rank):
+    """The ranks already have their process group, and keep it."""
+    page = (Path(__file__).parents[1] / "docs" / "distributed.md").read_text()
+    (program,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    names = {}
+    with (
+        mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2", LOCAL_RANK=str(rank)),
+        mock.patch.object(torch.cuda, "device_count", return_value=0),
+        mock.patch.multiple(
+            dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
+        ),
+    ):
+        exec(program, names)
+    (layer,) = (each for each in names["model"].modules() if isinstance(each, bnext.SyncBatchNorm))
+    variances = bnext.sync.Gather(None, 2)(layer.running_var)
+    assert layer.num_batches_tracked == 10 and torch.equal(*variances)
+
+
+def test_documented_example(two):
+    two.run(documented_example)
