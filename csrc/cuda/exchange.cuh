@@ -12,10 +12,12 @@ inline constexpr int merge_radix = 8;
 // Merges get(first), get(first + stride), ... below `count`.
 template <class Partial, class Get>
 BNEXT_DEVICE Partial merge_strided(int first, int stride, int count, Get get) {
-  Partial parts[merge_radix + 1] = {};
-  for (int index = first; index < count; index += merge_radix * stride) {
+  constexpr int at_once = sizeof(Partial) > pack_bytes ? merge_radix / 2 : merge_radix;  // registers
+  Partial parts[at_once + 1] = {};
+  BNEXT_NO_UNROLL
+  for (int index = first; index < count; index += at_once * stride) {
     BNEXT_UNROLL
-    for (int i = 0; i < merge_radix; ++i) {
+    for (int i = 0; i < at_once; ++i) {
       parts[i + 1] = index + i * stride < count ? get(index + i * stride) : Partial{};
     }
     parts[0] = merge(parts);

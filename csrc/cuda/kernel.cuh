@@ -31,8 +31,7 @@ class SlabWork {
   BNEXT_DEVICE void before_barrier() {
     if (launch_.reduces) ring_.start_reduce();
     else if (launch_.maps) ring_.start_map();
-    if (Pass::backward || !launch_.reduces) read_channel();
-    if (!launch_.reduces) return;
+    if (!launch_.reduces) return read_channel();
     total_ = reduce();
     if (launch_.publishes && has_channel()) {
       static_cast<Published*>(launch_.publishes)[member_ * all_channels() + channel()] = {total_};
@@ -63,7 +62,10 @@ class SlabWork {
  private:
   BNEXT_DEVICE Partial reduce() {
     typename Pass::ForReduce per_lane[lanes];
-    if constexpr (Pass::backward) broadcast(slab_, {read_.affine}, scratch(), per_lane);
+    if constexpr (Pass::backward) {
+ read_channel();
+ broadcast(slab_, {read_.affine}, scratch(), per_lane);
+}
     Partial totals[lanes] = {};
     for (int step = 0; step < slab_.steps;) {
       const int end = slab_.steps - step < steps_per_run ? slab_.steps : step + steps_per_run;
@@ -77,13 +79,13 @@ class SlabWork {
       BNEXT_UNROLL
       for (int lane = 0; lane < lanes; ++lane) totals[lane] = merge(totals[lane], run[lane]);
     }
-    // No sooner, since the loop needs the registers.
-    if (!Pass::backward) read_channel();
+    // Not kept from before the loop, which needs the registers.
+    read_channel();
     return merge_lanes(launch_, slab_, totals, ring_memory(), scratch());
   }
 
   BNEXT_DEVICE void read_channel() {
-    if (has_channel()) read_ = pass_.read_channel(channel(), member_ == 0);
+    read_ = has_channel() ? pass_.read_channel(channel(), member_ == 0) : typename Pass::Channel{};
   }
 
   BNEXT_DEVICE Partial collect(int64_t channel, int part) const {
