@@ -112,7 +112,7 @@ def cpu_plan(
     threads: int,
     sums: bool = True,
 ) -> dict[str, int | list[tuple[int, int, int, int]]]:
-    """The plan of a CPU call. "shares" has each worker's range of channels, then its range of rows."""
+    """The plan of a plain CPU forward. "shares" has each worker's channel range, then row range."""
 
 def force_cuda_plan(
     schedule: Literal["auto", "block", "cluster", "grid", "stream"] = "auto",

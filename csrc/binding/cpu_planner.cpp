@@ -20,7 +20,7 @@ py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int eleme
                       : element_bytes == 4 ? DType::f32
                                            : DType::f64;
   const cpu::Layout layout = cpu::make_layout({outer, channels, inner}, dtype);
-  const cpu::Plan plan = cpu::make_plan(layout, sums, false, threads);
+  const cpu::Plan plan = cpu::make_plan(layout, {sums, false, 2}, threads);
   py::list shares;
   for (int worker = 0; worker < plan.workers(); ++worker) {
     const cpu::Range own = plan.channels_of(worker), rows = plan.rows_of(plan.blocks_of(worker));

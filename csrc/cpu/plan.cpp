@@ -16,8 +16,8 @@ constexpr int64_t most_columns = 2048, most_planes = 128;
 constexpr int64_t group_bytes = 128 << 10;
 // Shorter contiguous reads defeat the hardware prefetcher.
 constexpr int64_t shortest_read = 4096;
-// A worker's share of an output, from which writing past the cache is faster.
-constexpr int64_t streaming_bytes = 4 << 20;
+// A worker's share of a call's tensors, from which writing past the cache is faster.
+constexpr int64_t streaming_bytes = 8 << 20;
 
 // Costs, as the time that so many float32 elements take: waking a thread; two barriers and the sums
 // that cross between cores; and one column's coefficients.
@@ -38,7 +38,7 @@ bool walks_planes(const Shape& shape, int64_t bytes) {
   if (shape.outer < 16 || inner * bytes % cache_line == 0) return true;
   if (inner < 3 * widest_pack) return false;
   // Only whole cache lines can be streamed, and rows may be aligned where planes are not.
-  return shape.elements() * bytes < 2 * streaming_bytes ||
+  return shape.elements() * bytes < streaming_bytes ||
          shape.channels * inner * bytes % cache_line != 0 ||
          std::lcm(inner, widest_pack) > most_columns;
 }
@@ -76,9 +76,8 @@ void lay_out_columns(Layout& layout) {
   // further.
   layout.band =
       std::max<int64_t>(shape.inner > 1 ? 8 : 4, 2048 / round_up(layout.width, widest_pack));
-  // Ending a block costs as much as a few rows, or more with many columns to a channel.
-  layout.blocks =
-      count_blocks(std::min(layout.rows / (shape.inner > 1 ? 64 : 32), shape.elements() / 16384));
+  // Ending a block costs as much as a few rows.
+  layout.blocks = count_blocks(std::min(layout.rows / 32, shape.elements() / 16384));
   layout.unit = layout.fold > 1 ? shape.channels : widest_pack / std::gcd(shape.inner, widest_pack);
   const int64_t units = std::max<int64_t>(1, most_columns / shape.inner / layout.unit);
   layout.widest_group = std::min(units, ceil_div(shape.channels, layout.unit)) * layout.unit;
@@ -112,10 +111,11 @@ Layout make_layout(const Shape& given, DType dtype) {
   return layout;
 }
 
-Plan make_plan(const Layout& layout, bool sums, bool smooth, int threads) {
+Plan make_plan(const Layout& layout, const Load& load, int threads) {
+  const bool sums = load.sums;
   const Shape& shape = layout.shape;
   const int64_t unit = layout.unit, units = ceil_div(shape.channels, unit);
-  const int64_t effort = (smooth ? 4 : 1) * (layout.element_bytes == 8 ? 2 : 1);
+  const int64_t effort = (load.smooth ? 4 : 1) * (layout.element_bytes == 8 ? 2 : 1);
   const int workers =
       int(std::clamp<int64_t>(effort * shape.elements() / cost_of_worker, 1, threads));
   // Without sums, any row may start a part.
@@ -141,7 +141,8 @@ Plan make_plan(const Layout& layout, bool sums, bool smooth, int threads) {
     const int64_t narrowest = round_up(ceil_div(shortest_read, plane_bytes), unit);
     plan.group = std::min(plan.group, std::max(cached, narrowest));
   }
-  plan.streams = layout.is_aligned() && layout.tensor_bytes() >= plan.workers() * streaming_bytes;
+  plan.streams = layout.is_aligned() &&
+                 load.tensors * layout.tensor_bytes() >= plan.workers() * streaming_bytes;
   return plan;
 }
 

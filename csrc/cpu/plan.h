@@ -100,8 +100,13 @@ struct Plan {
   }
 };
 
-// `sums` says whether the call has a reducing pass, and `smooth` whether its activation needs an
-// exponential.
-Plan make_plan(const Layout& layout, bool sums, bool smooth, int threads);
+// What the planner needs to know of a call, besides its layout.
+struct Load {
+  bool sums;    // there is a reducing pass
+  bool smooth;  // the activation takes an exponential
+  int tensors;  // how many element tensors are read or written
+};
+
+Plan make_plan(const Layout& layout, const Load& load, int threads);
 
 }  // namespace bnext::cpu

@@ -25,7 +25,7 @@ class Schedule {
   Schedule(Job& job, const cpu::Layout& layout, const cpu::ValidBits& valid, int threads)
       : job_(job),
         valid_(valid),
-        plan_(cpu::make_plan(layout, job.reduce.kernel, is_smooth(writer().activation), threads)),
+        plan_(cpu::make_plan(layout, load(), threads)),
         meets_(job.reduce.kernel && plan_.block_parts > 1),
         own_pitch_(pitch_for(plan_.group)),
         shared_pitch_(pitch_for(layout.shape.channels)),
@@ -48,6 +48,14 @@ class Schedule {
   static constexpr int64_t reversed_run_bytes = 256 << 10;
 
   const Operands& writer() const { return (job_.map.kernel ? job_.map : job_.reduce).operands; }
+
+  cpu::Load load() const {
+    const Operands& first = (job_.reduce.kernel ? job_.reduce : job_.map).operands;
+    const Operands& last = writer();
+    const int tensors =
+        1 + !!last.grad + !!(last.features & with_residual) + !!last.output + !!last.grad_residual;
+    return {job_.reduce.kernel != nullptr, is_smooth(first.activation), tensors};
+  }
 
   Real* scratch(int worker) const {
     return static_cast<Real*>(workspace_.data()) + worker * worker_size_;
