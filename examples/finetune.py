@@ -19,14 +19,17 @@ import bnext
 
 def plot(results: dict[str, Any]) -> Figure:
     figure, (curves, gaps) = common.panels(1, 2)
-    stock, ours = (torch.tensor(results[name]["losses"]) for name in ("stock", "bnext"))
-    steps = range(1, len(stock) + 1)
-    curves.plot(steps, stock, linewidth=2.5, color="0.7", label="stock")
-    curves.plot(steps, ours, linewidth=0.8, color="C2", label="bnext")
-    curves.set(xlabel="step", ylabel="training loss")
+    losses = {name: torch.tensor(result["losses"]) for name, result in results.items()}
+    steps = range(1, len(losses["stock"]) + 1)
+    for name, colour in (("stock", "C1"), ("nudged stock", "0.6"), ("bnext", "C2")):
+        means = [losses[name][max(step - 10, 0) : step].mean().item() for step in steps]
+        curves.plot(steps, means, color=colour, label=name)
+        if name != "stock":
+            gap = (losses[name] - losses["stock"]).abs().tolist()
+            gaps.plot(steps, gap, ".", markersize=3, color=colour)
+    curves.set(xlabel="step", ylabel="training loss, mean of 10 steps")
     curves.legend()
-    gaps.plot(steps, (stock - ours).abs(), ".", markersize=3, color="C2")
-    gaps.set(xlabel="step", ylabel="difference between the losses")
+    gaps.set(xlabel="step", ylabel="distance from stock's loss")
     gaps.set_yscale("symlog", linthresh=1e-7)
     gaps.set_ylim(bottom=0)
     return figure
@@ -45,6 +48,9 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     stock = timm.create_model("resnet18.a1_in1k", pretrained=not options.quick, num_classes=10)
     stock.to(options.device)
     models = {"stock": stock, "bnext": bnext.convert(copy.deepcopy(stock))}
+    # Training amplifies rounding. Moving the first weights by their last bit shows by how much.
+    nudged = models["nudged stock"] = copy.deepcopy(stock)
+    nudged.conv1.weight.data.nextafter_(torch.zeros_like(nudged.conv1.weight))
     print(bnext.explain(models["bnext"]))
 
     mean, std = (
