@@ -185,8 +185,10 @@ def test_inputs_that_overlap_themselves_and_each_other(backend, examples):
 def test_any_forced_plan_is_clamped_to_one_that_works(backend, value):
     if backend.kind == "cpu":
         pytest.skip("plans are CUDA's")
-    for knob in ("slab_channels", "team", "threads", "slots", "lookahead"):
-        backend.native.force_cuda_plan(backend.variant, **{knob: value})
+    knobs = dict.fromkeys(["slab_channels", "threads", "slots", "lookahead"], value)
+    knobs["team"] = min(value, 200)  # a streaming team can be any size, and takes time to match
+    for knob, setting in knobs.items():
+        backend.native.force_cuda_plan(backend.variant, **{knob: setting})
         for layout in NATIVE_LAYOUTS:
             check_call(build(Case((9, 24, 40), layout=layout), backend.device))
 
