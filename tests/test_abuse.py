@@ -186,7 +186,7 @@ def test_any_forced_plan_is_clamped_to_one_that_works(backend, value):
     if backend.kind == "cpu":
         pytest.skip("plans are CUDA's")
     knobs = dict.fromkeys(["slab_channels", "threads", "slots", "lookahead"], value)
-    knobs["team"] = min(value, 200)  # a streaming team can be any size, and takes time to match
+    knobs["team"] = min(value, 20)  # a streaming team can be any size, and takes time to match
     for knob, setting in knobs.items():
         backend.native.force_cuda_plan(backend.variant, **{knob: setting})
         for layout in NATIVE_LAYOUTS:

@@ -158,6 +158,10 @@ def test_outputs_are_laid_out_as_stocks(device, shape, training):
             [strides_that_matter(tensor) for tensor in (y, *torch.autograd.grad(y, x, grad))]
             for y in (layer(x) for layer in layers)
         )
+        if device == "cuda" and not (training and layout == grad_layout and len(shape) > 2):
+            # There stock's dx depends on which kernel it picks, and in eval is always contiguous,
+            # at the price of a transposition. bnext's is laid out as stock's y.
+            stock[1] = stock[0]
         assert ours == stock, f"{layout} input, {grad_layout} gradient"
 
 
