@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as _all_modules
 
@@ -27,28 +28,25 @@ def _perhaps(*_: object) -> bool:
     return True
 
 
-def _checkpoint_frame_or_minus_one() -> int:
-    frame = inspect.currentframe()
-    while frame is not None:
-        in_checkpoint = frame.f_globals.get("__name__") == "torch.utils.checkpoint"
-        if in_checkpoint and frame.f_code.co_name in ("backward", "recompute_fn"):
-            return 0
-        frame = frame.f_back
-    return -1
-
-
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", _perhaps)
 _function_modes = _find("_C._is_torch_function_mode_enabled", _perhaps)
 _pre_dispatch_modes = _find("_ops._len_torch_dispatch_stack_pre_dispatch", _perhaps)
 _jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
-_graph_task = _find("_C._current_graph_task_id", _checkpoint_frame_or_minus_one)
+_graph_task = _find("_C._current_graph_task_id", _perhaps)
 _tracing_mode = _find("_C._get_dispatch_mode", _perhaps)
 _MODE_KEYS = [_find(f"_C._TorchDispatchModeKey.{key}", None) for key in ("PROXY", "FAKE")]
 _transforms_active = _find("_C._are_functorch_transforms_active", _perhaps)
 _KNOWS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
+# The frames that lead to a recomputation: a non-reentrant checkpoint's, and those from which
+# compiled and eager autograd call a function's `backward`.
+_RECOMPUTERS = ("recompute_fn", "call_backward")
+_NODES = [getattr(each, "__code__", None) for each in vars(BackwardCFunction).values()]
 
 has_storage: Callable[[Tensor], bool] = _find("_C._has_storage", lambda _: False)
 """False for the batched gradients of `is_grads_batched`, which pass for plain tensors."""
+
+keeps_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph", _perhaps)
+"""Whether the backward pass in progress may be run again."""
 
 
 def is_transformed() -> bool:
@@ -87,8 +85,22 @@ def is_recording() -> bool:
 
 
 def is_recomputing() -> bool:
-    """Whether this forward runs inside a backward pass, as activation checkpointing makes it."""
-    return _graph_task() != -1
+    """Whether this forward repeats an earlier one, for the backward pass in progress.
+
+    Checkpoints and reversible blocks do so from the `backward` of an autograd function, or from
+    torch's `recompute_fn`. A forward that a hook runs during backward is a new one.
+    """
+    if _graph_task() == -1:
+        return False
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name in _RECOMPUTERS or (code.co_name.startswith("apply") and code in _NODES):
+            return True
+        if code.co_name == "_engine_run_backward":  # the frames beyond it only started this pass
+            return False
+        frame = frame.f_back
+    return False
 
 
 def raw_apply(function: Any) -> Callable[..., Any]:

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from . import _native, _private, gradients
-from ._private import has_storage, is_observed
+from ._private import has_storage, is_observed, keeps_graph
 from .activations import CODES, Activation, resolve
 from .layout import is_standard
 from .sync import Gather
@@ -84,6 +85,9 @@ class BatchNormFunction(torch.autograd.Function):
                 grad, x, weight, bias, residual, mask, stats, gates, training, code, parameter,
                 needs[0], needs[3], needs[4], need_residual, gather,
             )  # fmt: skip
+        # Autograd frees only what was saved, and a training loop may keep every step's loss.
+        if not is_dynamo_compiling() and not keeps_graph():
+            ctx.state = None
         return dx, None, None, dweight, dbias, None, None, None, None, dresidual, None, None, None
 
 

@@ -127,12 +127,10 @@ def _check_state(call: Call) -> None:
     if (call.running_mean is None) != (call.running_var is None):
         raise ValueError("only one of running_mean and running_var is None, expected both or none")
     if call.counter is not None:
-        if call.counter.dtype != torch.int64 or call.counter.numel() != 1:
+        if call.counter.numel() != 1:
             raise RuntimeError(
-                f"num_batches_tracked has dtype {call.counter.dtype} and shape "
-                f"{list(call.counter.shape)}, expected one torch.int64"
+                f"num_batches_tracked has shape {list(call.counter.shape)}, expected one value"
             )
-        _check_device("num_batches_tracked", call.counter, call.x)
     elif call.momentum is None and call.batch_stats and call.running_mean is not None:
         raise TypeError("momentum is None, expected a float: only a module counts its batches")
 

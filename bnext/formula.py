@@ -137,7 +137,7 @@ def updated_state(call: Call, moments: Moments, counts: Tensor) -> list[tuple[Te
         momentum = call.momentum
         if momentum is None:
             assert counter is not None
-            share = 1 / (counter.reshape([]) + 1).to(unbiased.dtype)
+            share = 1 / (counter.reshape([]).to(unbiased) + 1)
         else:
             share = torch.ones_like(moments.values) * momentum
         new_mean = (share * batch_mean + (1 - share) * mean.to(share.dtype)).to(mean.dtype)
@@ -148,5 +148,5 @@ def updated_state(call: Call, moments: Moments, counts: Tensor) -> list[tuple[Te
         updates.append((mean, torch.where(usable, new_mean, mean)))
         updates.append((variance, torch.where(usable, new_variance, variance)))
     if counter is not None:
-        updates.append((counter, counter + counts.to(counter.dtype)))
+        updates.append((counter, counter + counts.to(counter)))
     return updates

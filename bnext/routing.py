@@ -119,6 +119,14 @@ def _recover(call: Call, gather: Gather | None, failure: RuntimeError) -> Tensor
     check(call, gather is not None)
     if isinstance(failure, _native.Unavailable):
         _native.warn_once(failure)
+    elif (counter := call.counter) is not None and (
+        counter.dtype != torch.int64 or counter.device != call.x.device
+    ):
+        # `model.type(dtype)` casts the counter too, and stock counts wherever it lies.
+        usable = call._replace(counter=counter.to(call.x.device, torch.int64))
+        y = _again(usable, (call.activation, call.activation_parameter), call.residual, gather)
+        counter.copy_(usable.counter)  # type: ignore[arg-type]
+        return y
     elif not residual_fuses(call):
         z = _again(call, None, None, gather)
         return formula.add_and_activate(

@@ -114,3 +114,18 @@ def test_copy_is_independent(device, clone):
     x = images(device)
     assert_same(step(clone(ours), x), step(stock, x))
     assert ours.last.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("counter", ["cast by type()", "on the CPU"])
+def test_a_counter_that_the_kernels_cannot_write(device, counter, compiled):
+    ours, stock = twins(device, momentum=None)
+    for model in (ours, stock):
+        if counter == "on the CPU":
+            model.last.num_batches_tracked = torch.tensor(2, dtype=torch.int32)
+        else:
+            model.type(torch.float64)
+    run = torch.compile(ours, backend="aot_eager", fullgraph=True) if compiled else ours
+    for _ in range(2):
+        x = images(device)
+        assert_same(step(ours, x, run=run), step(stock, x))

@@ -1,6 +1,7 @@
 """What wraps a training step: autocast, checkpoints, hooks on saved tensors, modes, threads."""
 
 import functools
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -47,6 +48,59 @@ def test_checkpoints_update_once(device, outer, inner):
     run = functools.partial(checkpoint, block, use_reentrant=outer)
     x = images(device)
     assert_same(step(ours, x, run=run), step(stock, x))
+
+
+class Recomputed(torch.autograd.Function):
+    """A checkpoint as other libraries and reversible blocks write it."""
+
+    @staticmethod
+    def forward(ctx, block, x):
+        ctx.block, ctx.x = block, x.detach()
+        return block(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.block(ctx.x.requires_grad_()).backward(grad)
+        return None, ctx.x.grad
+
+
+def test_a_hand_written_checkpoint_updates_once(device):
+    ours, stock = twins(device, momentum=None)
+    x = images(device)
+    assert_same(step(ours, x, run=lambda x: Recomputed.apply(ours, x)), step(stock, x))
+
+
+@pytest.mark.parametrize("reentrant", [None, True, False])
+@pytest.mark.parametrize("kind", ["tensor", "module", "accumulated"])
+def test_a_forward_in_a_backward_hook_is_counted(device, kind, reentrant):
+    ours, stock = twins(device, momentum=None)
+    x, hooked = images(device), nn.Linear(1, 1, device=device)
+
+    def hook(*_):
+        ours(x)
+
+    if kind == "tensor":
+        hooked.weight.register_hook(hook)
+    elif kind == "module":
+        hooked.register_full_backward_hook(hook)
+    else:
+        hooked.weight.register_post_accumulate_grad_hook(hook)
+    run = functools.partial(checkpoint, hooked, use_reentrant=reentrant)
+    (hooked if reentrant is None else run)(hooked.bias * 2).backward()
+    stock(x)
+    assert_same(ours.state_dict(), stock.state_dict())
+
+
+def test_a_kept_loss_holds_no_statistics_after_its_last_backward(device):
+    y = twins(device)[0](images(device))
+    stats = weakref.ref(y.grad_fn.state[1])
+    y.sum().backward(retain_graph=True)
+    assert stats() is not None
+    y.sum().backward()
+    assert stats() is None
+    with pytest.raises(RuntimeError, match="a second time"):
+        y.sum().backward()
 
 
 @pytest.mark.parametrize("saved", ["convolution", "bnext", "mul"])
