@@ -69,6 +69,13 @@ class BackwardJob {
   bool recentre(const Table<Real>&) const { return false; }
 
   void finalize(const Table<Real>& table) const {
+    // The gradient's mean multiplies any error in the mean of x by the count. Taking that mean from
+    // the very offsets that were summed cancels it.
+    if (problem_.batch_stats && problem_.stage == Stage::whole) {
+      table.for_each_column([](Column column) {
+        column.set(row_mean_lo, column[row_sums + 2] / at_least(column[row_count], splat<F>(1)));
+      });
+    }
     table.for_each_column([](Column column) {
       column.set(row_spare, weight_gradient(get_stats(column), get_sums(column)));
     });
@@ -105,7 +112,8 @@ class BackwardJob {
   Pass make_pass(Operands operands, unsigned features) const {
     operands.features |= features;
     return {backward_kernel(problem_.dtype, operands), operands,
-            affine_rows | (features & with_correction ? correction_rows : 0)};
+            affine_rows | (features & with_correction ? correction_rows : 0),
+            features & with_sums ? gradient_sums : 0};
   }
 
   bool corrects() const { return map.operands.features & with_correction; }

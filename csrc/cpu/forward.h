@@ -15,7 +15,7 @@ class ForwardJob {
     Operands operands = common_operands(problem, valid);
     if (problem.batch_stats && problem.stage != Stage::apply) {
       census_ = cpu::take_census(layout.shape, problem.mask);
-      reduce = {moments_kernel(problem.dtype, operands), operands, 1 << row_mean_hi};
+      reduce = {moments_kernel(problem.dtype, operands), operands, 1 << row_mean_hi, moment_sums};
     }
     if (problem.stage == Stage::reduce) return;
     if (problem.residual) operands.features |= with_residual;

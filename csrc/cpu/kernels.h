@@ -33,7 +33,7 @@ struct Tile {
   const void* coefficients;
   int64_t coefficient_pitch;
   bool planar;
-  // Two rows of `sum_pitch` Reals, with one pack per strand, which a summing kernel adds to.
+  // Rows of `sum_pitch` Reals, with one pack per strand, which a summing kernel adds to.
   void* sums;
   int64_t sum_pitch;
   // Whether whole packs are written past the cache. They must then be aligned.
@@ -67,13 +67,16 @@ BNEXT_INLINE bool is_smooth(Activation activation) {
          activation.kind != ActivationKind::hardswish;
 }
 
+inline constexpr int moment_sums = 2, gradient_sums = 3, most_sums = 3;
+
 using Kernel = void (*)(const Operands&, const Tile&);
 
 // Sums x - pivot and its square. The pivot is in row_mean_hi.
 Kernel moments_kernel(DType dtype, const Operands& operands);
 // Writes y.
 Kernel forward_kernel(DType dtype, const Operands& operands);
-// Takes the gradient back through the activation, then sums it or writes gradients, or both.
+// Takes the gradient back through the activation, then writes gradients, or sums the fields of
+// GradSums and x - mean_hi, or both.
 Kernel backward_kernel(DType dtype, const Operands& operands);
 
 }  // namespace bnext::BNEXT_TARGET

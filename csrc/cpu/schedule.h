@@ -16,7 +16,7 @@
 namespace bnext::BNEXT_TARGET {
 
 // Rows of the table that follow the kernels' coefficients. The spare ones are the jobs' to use. The
-// two rows of sums are the top of a stack of such pairs.
+// rows of sums are the top of a stack of such sets, `most_sums` rows apart.
 enum WorkRow { row_spare = row_intercept + 1, row_sums = row_spare + 4 };
 
 template <class Real, class Job>
@@ -29,11 +29,13 @@ class Schedule {
         meets_(job.reduce.kernel && plan_.block_parts > 1),
         own_pitch_(pitch_for(plan_.group)),
         shared_pitch_(pitch_for(layout.shape.channels)),
-        table_rows_(row_sums + 2 * (job.reduce.kernel ? 1 + __builtin_ctzll(plan_.blocks) : 1)),
+        table_rows_(row_sums +
+                    most_sums * (job.reduce.kernel ? 1 + __builtin_ctzll(plan_.blocks) : 1)),
         walker_size_(Walker<Real>::scratch_size(plan_)),
         worker_size_(walker_size_ + table_rows_ * own_pitch_),
-        workspace_(sizeof(Real) * (plan_.workers() * worker_size_ +
-                                   meets_ * (table_rows_ + 2 * plan_.blocks) * shared_pitch_)),
+        workspace_(sizeof(Real) *
+                   (plan_.workers() * worker_size_ +
+                    meets_ * (table_rows_ + job.reduce.sums * plan_.blocks) * shared_pitch_)),
         outputs_{{writer().output, layout.tensor_bytes()},
                  {writer().grad_residual, layout.tensor_bytes()}} {}
 
@@ -63,11 +65,11 @@ class Schedule {
   Table<Real> own_table(int worker, Range channels) const {
     return {scratch(worker) + walker_size_, own_pitch_, channels};
   }
-  // After its usual rows come two for each block, where workers leave sums that start at it.
+  // After its usual rows come some for each block, where workers leave sums that start at it.
   Table<Real> shared_table() const {
     return {scratch(plan_.workers()), shared_pitch_, {0, plan_.layout.shape.channels}};
   }
-  int64_t shared_row(Range blocks) const { return table_rows_ + 2 * blocks.begin; }
+  int64_t shared_row(Range blocks) const { return table_rows_ + job_.reduce.sums * blocks.begin; }
 
   void work(cpu::Team team) {
     for (const cpu::OutputPages& output : outputs_) output.populate(team.member, team.size);
@@ -86,14 +88,13 @@ class Schedule {
   // Blocks are added as a binary tree, whoever sums them. This leaves the sums of one node of it at
   // `row`. sum_whole(node, row) does that for a node that it need not split, and says if it did.
   template <class SumWhole>
-  static void sum_tree(const Table<Real>& table, Range node, int64_t row, SumWhole&& sum_whole) {
+  void sum_tree(const Table<Real>& table, Range node, int64_t row, SumWhole&& sum_whole) const {
     if (sum_whole(node, row)) return;
     sum_tree(table, node.part(0, 2), row, sum_whole);
-    sum_tree(table, node.part(1, 2), row + 2, sum_whole);
-    table.for_each_column([&](auto column) {
-      column.set(row, column[row] + column[row + 2]);
-      column.set(row + 1, column[row + 1] + column[row + 3]);
-    });
+    sum_tree(table, node.part(1, 2), row + most_sums, sum_whole);
+    for (int64_t i = row; i < row + job_.reduce.sums; ++i) {
+      table.for_each_column([&](auto column) { column.set(i, column[i] + column[i + most_sums]); });
+    }
   }
 
   void reduce(const Walker<Real>& walker, const Table<Real>& table, Range node) const {
@@ -134,7 +135,7 @@ class Schedule {
         while (left.begin % (2 * size) == 0 && 2 * size <= left.size()) size *= 2;
         const Range node{left.begin, left.begin + size};
         reduce(walker, own, node);
-        own.copy_pair(row_sums, shared, shared_row(node));
+        own.copy_rows(row_sums, job_.reduce.sums, shared, shared_row(node));
         left.begin = node.end;
       }
     });
@@ -144,7 +145,7 @@ class Schedule {
   void collect_sums(const Table<Real>& table) const {
     sum_tree(table, {0, plan_.blocks}, row_sums, [&](Range node, int64_t row) {
       if (!plan_.is_undivided(node)) return false;
-      table.copy_pair(shared_row(node), table, row);
+      table.copy_rows(shared_row(node), job_.reduce.sums, table, row);
       return true;
     });
   }

@@ -91,9 +91,9 @@ struct Table {
     for_each_column([&](Column column) { column.set(index, value - F{}); });
   }
 
-  // Copies two rows to a table of the same channels, and leaves its padding alone.
-  void copy_pair(int64_t index, const Table& to, int64_t to_index) const {
-    for (int i = 0; i < 2; ++i)
+  // Copies rows to a table of the same channels, and leaves its padding alone.
+  void copy_rows(int64_t index, int count, const Table& to, int64_t to_index) const {
+    for (int i = 0; i < count; ++i)
       write_elements(row(index + i), channels.size(), to.row(to_index + i), 1);
   }
 

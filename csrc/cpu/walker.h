@@ -12,6 +12,7 @@ struct Pass {
   Kernel kernel;
   Operands operands;
   unsigned coefficient_rows;  // one bit for each table row that the kernel uses
+  int sums = 0;               // how many the kernel keeps per channel
   bool output_is_reread = false;
 
   // An output that is also an input is in cache already.
@@ -30,7 +31,7 @@ class Walker {
  public:
   // How many Reals of scratch a walker needs.
   static int64_t scratch_size(const cpu::Plan& plan) {
-    return (repeats(plan.layout) ? 2 + row_intercept + 1 : 2) * scratch_pitch(plan);
+    return (most_sums + (repeats(plan.layout) ? row_intercept + 1 : 0)) * scratch_pitch(plan);
   }
 
   Walker(const cpu::Plan& plan, const cpu::ValidBits& valid, Real* scratch)
@@ -50,7 +51,7 @@ class Walker {
     coefficients_ = table.data;
     coefficient_pitch_ = table.pitch;
     if (!repeats(layout_)) return;
-    coefficients_ = sums_ + 2 * pitch_;
+    coefficients_ = sums_ + most_sums * pitch_;
     coefficient_pitch_ = pitch_;
     for (int row = 0; row <= row_intercept; ++row) {
       if (pass.coefficient_rows >> row & 1) repeat(table.row(row), coefficients_ + row * pitch_);
@@ -62,19 +63,20 @@ class Walker {
     if (streams_) end_streaming();
   }
 
-  // Sets each channel's two sums over `rows`, at `totals` and `totals + pitch`.
+  // Sets each channel's sums over `rows`, in rows of `pitch` from `totals` on.
   void reduce(Range rows, Real* totals, int64_t pitch) const {
-    const int64_t sums = cpu::round_up(channels_.size() * sums_per_channel(layout_), size);
+    const int64_t lanes_used = cpu::round_up(channels_.size() * sums_per_channel(layout_), size);
+    const auto clear = [&](Real* values, int64_t count, int64_t values_pitch) {
+      for (int i = 0; i < pass_->sums; ++i)
+        std::memset(values + i * values_pitch, 0, count * sizeof(Real));
+    };
+    clear(totals, channels_.size(), pitch);
     // Summing in levels keeps every chain of float32 additions short.
     const int64_t rows_per_level = 64 * layout_.band;
-    std::memset(totals, 0, channels_.size() * sizeof(Real));
-    std::memset(totals + pitch, 0, channels_.size() * sizeof(Real));
     for (int64_t row = rows.begin; row < rows.end; row += rows_per_level) {
-      std::memset(sums_, 0, sums * sizeof(Real));
-      std::memset(sums_ + pitch_, 0, sums * sizeof(Real));
+      clear(sums_, lanes_used, pitch_);
       map({row, at_most(row + rows_per_level, rows.end)});
-      collapse(sums_, totals);
-      collapse(sums_ + pitch_, totals + pitch);
+      for (int i = 0; i < pass_->sums; ++i) collapse(sums_ + i * pitch_, totals + i * pitch);
     }
   }
 
