@@ -1,6 +1,6 @@
 """Time the CUDA kernels under many forced plans, and show how far the planner is from the best.
 
-This is the data that csrc/cuda/cost.cpp is fitted to. It calls the compiled module directly.
+This is the data to fit csrc/cuda/cost.cpp to. It calls the compiled module directly.
 """
 
 import argparse
@@ -24,9 +24,9 @@ from bnext._native import kernels
 from bnext.benchmark.workload import DTYPES
 
 Shape = tuple[int, int, int]  # outer, channels, inner
-Forced = tuple[Any, int, int, int, int, int]  # the arguments of force_cuda_plan
+Forced = tuple[Any, int, int, int, int, int, int]  # the arguments of force_cuda_plan
 
-AUTO: Forced = ("auto", 0, 0, 0, 0, -1)
+AUTO: Forced = ("any", 0, 0, 0, 0, -1, -1)
 RELU = kernels.ACTIVATIONS.index("relu")
 ARENA_BYTES = 1 << 30
 CALLS = ("forward", "backward", "add forward", "add backward", "eval")
@@ -50,21 +50,22 @@ def candidates(shape: Shape, size: int, call: str) -> Iterator[Forced]:
         slabs, capacity = -(-shape[1] // width), sms * 512 // threads
         if call == "eval":
             for waves in 1, 2, 4, 16:
-                yield "block", width, max(1, waves * capacity // slabs), threads, 0, 0
+                yield "block", width, max(1, waves * capacity // slabs), threads, 0, 0, 0
             continue
-        hints = (0, 100) if total > 20e6 else (0,)
-        for team, slots, hint in product((1, 2, 3, 4, 6, 8, 12, 16), (0, 999), hints):
+        stores = (0, 1) if total > 20e6 else (0,)
+        for team, slots, passing in product((1, 2, 3, 4, 6, 8, 12, 16), (0, 999), stores):
             share = total / team / slabs
             if (team * slabs >= sms // 2 or share < 1e5) and (team == 1 or share >= threads * 16):
-                yield "cluster" if team > 1 else "block", width, team, threads, slots, hint
+                yield "cluster" if team > 1 else "block", width, team, threads, slots, 0, passing
         if threads == 128:
             continue
-        for hint in hints:
-            yield "stream", width, max(1, capacity // slabs), threads, 0, hint
+        for passing in stores:
+            yield "stream", width, max(1, capacity // slabs), threads, 0, 0, passing
         for rounds in {-(-slabs // teams) for teams in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)}:
             if rounds == 1 or (total / rounds > 5e6 and threads == 512):
-                for lookahead in hints if rounds == 1 else (0, 100, 4, 104, 110):
-                    yield "grid", width, capacity // -(-slabs // rounds), threads, 0, lookahead
+                team = capacity // -(-slabs // rounds)
+                for lookahead, passing in product((0, 4, 10), stores):
+                    yield "grid", width, team, threads, 0, lookahead, passing
 
 
 def make_call(shape: Shape, arenas: list[Tensor], call: str) -> Callable[[], object]:
@@ -103,7 +104,7 @@ def sweep(shape: Shape, arenas: list[Tensor], call: str) -> list[dict[str, Any]]
     for forced in candidates(shape, size, call):
         kernels.force_cuda_plan(*forced)
         plan = kernels.cuda_plan(*shape, size, call.endswith("backward"), call.startswith("add"))
-        key = forced if call == "eval" or forced is AUTO else (*plan.values(), forced[-1])
+        key = forced if call == "eval" or forced is AUTO else tuple(plan.values())
         if key in queued:
             continue
         if forced[1] not in steps:  # the gates' order follows the slab's width

@@ -24,7 +24,7 @@ class Refused(RuntimeError):
     """The arguments do not describe a batch norm that the kernels can run. Nothing was changed."""
 
 class Unavailable(RuntimeError):
-    """This build has no kernels for the input's device. The message says why. Nothing was changed."""
+    """This build has no kernels for the input's device; the message says why. Nothing changed."""
 
 def connect(
     empty_output: Callable[[Tensor, Tensor | None, Tensor | None], Tensor],
@@ -115,14 +115,18 @@ def cpu_plan(
     """The plan of a plain CPU forward. "shares" has each worker's channel range, then row range."""
 
 def force_cuda_plan(
-    schedule: Literal["auto", "block", "cluster", "grid", "stream"] = "auto",
+    schedule: Literal["auto", "any", "block", "cluster", "grid", "stream"] = "auto",
     slab_channels: int = 0,
     team: int = 0,
     threads: int = 0,
     slots: int = 0,
     lookahead: int = -1,
+    passing_stores: int = -1,
 ) -> None:
-    """Override the planner, for tests and tuning. Values are clamped to what the device can run."""
+    """Override the planner, for tests and tuning. Values are clamped to what the device can run.
+
+    "auto" chooses between block and stream, and "any" among all four. See csrc/cuda/plan.h.
+    """
 
 def cuda_plan(
     outer: int,
@@ -133,4 +137,4 @@ def cuda_plan(
     residual: bool = False,
     device: str = "current",
 ) -> dict[str, int | str]:
-    """The plan of a training call, on the current device or on "T4", "A100", "RTX 4090" or "H100"."""
+    """The plan of a training call. `device` may be "T4", "A100", "RTX 4090" or "H100"."""

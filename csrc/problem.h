@@ -20,10 +20,20 @@ constexpr double largest_finite(DType dtype) {
 
 // The order is that of the codes that Python passes.
 enum class ActivationKind : uint8_t {
-  identity, relu, relu6, leaky_relu, elu, silu, hardswish, gelu, gelu_tanh, sigmoid, tanh
+  identity,
+  relu,
+  relu6,
+  leaky_relu,
+  elu,
+  silu,
+  hardswish,
+  gelu,
+  gelu_tanh,
+  sigmoid,
+  tanh
 };
 inline constexpr const char* activation_names[] = {
-    "identity", "relu", "relu6",     "leaky_relu", "elu", "silu",
+    "identity",  "relu", "relu6",     "leaky_relu", "elu", "silu",
     "hardswish", "gelu", "gelu_tanh", "sigmoid",    "tanh"};
 
 struct Activation {
@@ -53,7 +63,15 @@ struct ChannelVector {
 
 // Statistics and partials are tables of (rows, channels) in the compute type: double for f64 input,
 // float for the rest.
-enum StatsRow { row_mean_hi, row_scale, row_shift, row_mean_lo, row_inv_std, row_count, stats_rows };
+enum StatsRow {
+  row_mean_hi,
+  row_scale,
+  row_shift,
+  row_mean_lo,
+  row_inv_std,
+  row_count,
+  stats_rows
+};
 inline constexpr const char* stats_names[] = {"mean_hi", "scale",   "shift",
                                               "mean_lo", "inv_std", "count"};
 inline constexpr int forward_partial_rows = 4;

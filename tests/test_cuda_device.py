@@ -144,14 +144,14 @@ def test_resnet_under_autocast_follows_stock(dtype):
 
     def train(model):
         optimiser = torch.optim.SGD(model.parameters(), 0.003, momentum=0.9)
-        # The first steps overflow in float16, and are skipped.
-        scaler, losses = torch.amp.GradScaler(init_scale=2.0**20), []
-        for batch in batches:
+        scaler, losses = torch.amp.GradScaler(init_scale=2.0**10), []
+        for step, batch in enumerate(batches):
             with torch.autocast("cuda", dtype):
                 logits = model(batch.to(memory_format=torch.channels_last))
                 loss = nn.functional.cross_entropy(logits, labels)
             optimiser.zero_grad()
-            scaler.scale(loss).backward()
+            overflow = torch.inf if step == 3 else 1  # the scaler must skip this step
+            scaler.scale(loss * overflow).backward()
             scaler.step(optimiser)
             scaler.update()
             losses.append(loss.detach())
@@ -162,4 +162,4 @@ def test_resnet_under_autocast_follows_stock(dtype):
     expected, actual = train(stock), train(ours)
     assert expected[-1] < 0.7 * expected[0]
     torch.testing.assert_close(actual, expected, rtol=0, atol=0.1)
-    assert all(buffer.isfinite().all() for buffer in ours.buffers())
+    assert all(each.isfinite().all() for each in ours.state_dict().values())

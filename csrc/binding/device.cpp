@@ -19,7 +19,8 @@ class CurrentDevice {
   }
   ~CurrentDevice() {
     if (!guard_) return;
-    PyObject* result = PyObject_CallMethod(guard_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None);
+    PyObject* result =
+        PyObject_CallMethod(guard_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None);
     if (!result) PyErr_WriteUnraisable(guard_.ptr());
     Py_XDECREF(result);
   }

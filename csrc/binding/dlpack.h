@@ -8,7 +8,13 @@ namespace bnext::dlpack {
 inline constexpr uint32_t major_version = 1, minor_version = 3;
 
 enum DeviceType : int32_t { cpu = 1, cuda = 2 };
-enum TypeCode : uint8_t { signed_integer = 0, unsigned_integer = 1, ieee_float = 2, brain_float = 4, boolean = 6 };
+enum TypeCode : uint8_t {
+  signed_integer = 0,
+  unsigned_integer = 1,
+  ieee_float = 2,
+  brain_float = 4,
+  boolean = 6
+};
 
 struct Device {
   int32_t type, index;

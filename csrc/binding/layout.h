@@ -19,7 +19,7 @@ class Layout {
 
   // Each of these checks its argument against x and lets None through.
   Tensor elements(const Tensor& tensor);  // copies unless it is in this order
-  Tensor mask(const Tensor& mask) const;        // as (outer, inner)
+  Tensor mask(const Tensor& mask) const;  // as (outer, inner)
   ChannelVector channels(const Tensor& tensor) const;
   void* table(const Tensor& tensor, std::initializer_list<int64_t> sizes) const;
 

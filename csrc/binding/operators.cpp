@@ -152,10 +152,10 @@ py::tuple backward(py::handle grad_object, py::handle x, py::handle weight_objec
   problem.grad_weight = layout.channels(grad_weight);
   problem.grad_bias = layout.channels(grad_bias);
   call.run(problem, gather, backward_partial_rows);
-  return py::make_tuple(
-      grad_x.object(), grad_weight.object(), grad_bias.object(),
-      need_residual && residual_is_grad ? py::reinterpret_borrow<py::object>(grad_object)
-                                        : grad_residual.object());
+  return py::make_tuple(grad_x.object(), grad_weight.object(), grad_bias.object(),
+                        need_residual && residual_is_grad
+                            ? py::reinterpret_borrow<py::object>(grad_object)
+                            : grad_residual.object());
 }
 
 }  // namespace bnext

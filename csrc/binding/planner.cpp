@@ -25,17 +25,19 @@ cuda::Limits limits_of(const std::string& device) {
 }
 
 void force_plan(const std::string& schedule, int slab_channels, int team, int threads, int slots,
-                int lookahead) {
+                int lookahead, int passing_stores) {
   const auto& names = cuda::schedule_names;
   const auto found = std::find(std::begin(names), std::end(names), schedule);
-  if (found == std::end(names) && schedule != "auto") {
+  if (found == std::end(names) && schedule != "auto" && schedule != "any") {
     throw py::value_error("there is no schedule named " + schedule);
   }
   if (std::min({slab_channels, team, threads, slots}) < 0) {
     throw py::value_error("an override must not be negative");
   }
-  cuda::overrides = {found != std::end(names), cuda::Schedule(found - names), slab_channels, team,
-                     threads, slots, lookahead};
+  std::optional<cuda::Schedule> named;
+  if (found != std::end(names)) named = cuda::Schedule(found - names);
+  cuda::overrides = {schedule == "any", named, slab_channels, team,
+                     threads,           slots, lookahead,     passing_stores};
 }
 
 py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int element_bytes,
@@ -47,7 +49,8 @@ py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int eleme
     throw py::value_error("element_bytes must be 2, 4 or 8");
   }
   const int side_bytes = !residual ? 0 : backward ? cuda::gate_word_bytes : cuda::pack_bytes;
-  const cuda::Job job{{outer, channels, inner}, element_bytes, backward, true, true, residual, side_bytes};
+  const cuda::Job job{
+      {outer, channels, inner}, element_bytes, backward, true, true, residual, side_bytes};
   const cuda::Plan plan = cuda::make_plan(job, limits_of(device), cuda::overrides);
   const cuda::Tiling& tiling = plan.tiling;
   return py::dict("schedule"_a = cuda::schedule_names[int(plan.schedule)],
@@ -56,14 +59,16 @@ py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int eleme
                   "team"_a = plan.team, "teams"_a = plan.teams, "threads"_a = plan.threads,
                   "active_threads"_a = plan.active_threads(), "steps"_a = plan.steps(),
                   "slots"_a = plan.slots, "lookahead"_a = plan.lookahead,
-                  "shared_bytes"_a = plan.shared_bytes, "blocks_per_sm"_a = plan.blocks_per_sm);
+                  "passing_stores"_a = plan.passing_stores, "shared_bytes"_a = plan.shared_bytes,
+                  "blocks_per_sm"_a = plan.blocks_per_sm);
 }
 
 }  // namespace
 
 void define_cuda_planner(py::module_& module) {
   module.def("force_cuda_plan", &force_plan, "schedule"_a = "auto", "slab_channels"_a = 0,
-             "team"_a = 0, "threads"_a = 0, "slots"_a = 0, "lookahead"_a = -1);
+             "team"_a = 0, "threads"_a = 0, "slots"_a = 0, "lookahead"_a = -1,
+             "passing_stores"_a = -1);
   module.def("cuda_plan", &describe_plan, "outer"_a, "channels"_a, "inner"_a, "element_bytes"_a,
              "backward"_a = false, "residual"_a = false, "device"_a = "current");
 }

@@ -42,7 +42,8 @@ void connect(py::object empty_output, py::object shares_device) {
                         std::move(shares_device),
                         interned("is_neg"),
                         interned("requires_grad"),
-                        interned("new_empty"), interned("storage_offset"),
+                        interned("new_empty"),
+                        interned("storage_offset"),
                         py::make_tuple(interned("dtype"))};
 }
 
@@ -81,12 +82,13 @@ Tensor Tensor::write(py::handle object) {
   return tensor;
 }
 
-// A view of a freed storage, as FSDP leaves them, points to null plus its offset. Only a low address
-// can be such an offset.
+// A view of a freed storage, as FSDP leaves them, points to null plus its offset. Only a low
+// address can be such an offset.
 bool Tensor::has_memory() const {
   const auto address = reinterpret_cast<uintptr_t>(data());
   if (elements() == 0 || address >> 40) return true;
-  const py::object offset = owned(PyObject_CallMethodNoArgs(object_.ptr(), torch().storage_offset.ptr()));
+  const py::object offset =
+      owned(PyObject_CallMethodNoArgs(object_.ptr(), torch().storage_offset.ptr()));
   return address > offset.cast<uintptr_t>() * (view_.type_bits / 8);
 }
 
@@ -163,10 +165,9 @@ Tensor Tensor::new_empty(std::initializer_list<int64_t> sizes, py::handle dtype)
   int axis = 0;
   for (const int64_t size : sizes) shape[axis++] = size;
   PyObject* const arguments[] = {object_.ptr(), shape.ptr(), dtype.ptr()};
-  const Tensor result = describe(owned(PyObject_VectorcallMethod(
-      torch().new_empty.ptr(), arguments, 2, torch().dtype_keyword.ptr())));
-  require(result && result.has_memory() && result.has_sizes(sizes) &&
-              result.device() == device(),
+  const Tensor result = describe(owned(PyObject_VectorcallMethod(torch().new_empty.ptr(), arguments,
+                                                                 2, torch().dtype_keyword.ptr())));
+  require(result && result.has_memory() && result.has_sizes(sizes) && result.device() == device(),
           "new_empty gave an unusable tensor");
   return result;
 }

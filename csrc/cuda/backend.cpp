@@ -41,18 +41,36 @@ Job make_job(const Backward& problem) {
           problem.stage == Stage::whole ? problem.needs_sums() : problem.stage == Stage::reduce,
           problem.stage != Stage::reduce && problem.needs_map(),
           problem.gates != nullptr,
-          problem.gates ? gate_word_bytes : problem.residual ? pack_bytes : 0};
+          problem.gates      ? gate_word_bytes
+          : problem.residual ? pack_bytes
+                             : 0};
 }
 
 // Planning takes longer than a small layer does. The GIL guards the cache.
 Plan plan_for(const Job& job, int device) {
   constexpr size_t most_remembered = 4096;
-  using Key = std::array<int64_t, 18>;
+  using Key = std::array<int64_t, 19>;
   static std::map<Key, Plan> remembered;
   const Overrides& forced = overrides;
-  const Key key = {job.shape.outer, job.shape.channels, job.shape.inner, job.element_bytes, job.backward,
-                   job.reduces, job.maps, job.gated, job.side_bytes, int(job.widest), device,
-                   forced.has_schedule, int(forced.schedule), forced.slab_channels, forced.team, forced.threads, forced.slots, forced.lookahead};
+  const Key key = {job.shape.outer,
+                   job.shape.channels,
+                   job.shape.inner,
+                   job.element_bytes,
+                   job.backward,
+                   job.reduces,
+                   job.maps,
+                   job.gated,
+                   job.side_bytes,
+                   int(job.widest),
+                   device,
+                   forced.any_schedule,
+                   forced.schedule ? int(*forced.schedule) : -1,
+                   forced.slab_channels,
+                   forced.team,
+                   forced.threads,
+                   forced.slots,
+                   forced.lookahead,
+                   forced.passing_stores};
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   const Plan plan = make_plan(job, require_kernels(device), forced);
   if (remembered.size() >= most_remembered) remembered.clear();
@@ -61,9 +79,10 @@ Plan plan_for(const Job& job, int device) {
 
 template <class Direction>
 Kernel<Direction> choose_kernel(const Direction& problem, const Launch& launch) {
-  const bool checked = problem.mask || launch.plan.tiling.ragged || !launch.aligned ||
- problem.shape.elements() * element_bytes(problem.dtype) / pack_bytes > UINT32_MAX;
-  const Variant variant = checked                                             ? Variant::checked
+  const bool checked =
+      problem.mask || launch.plan.tiling.ragged || !launch.aligned ||
+      problem.shape.elements() * element_bytes(problem.dtype) / pack_bytes > UINT32_MAX;
+  const Variant variant = checked                                               ? Variant::checked
                           : problem.activation.kind == ActivationKind::identity ? Variant::plain
                           : problem.activation.is_clamp()                       ? Variant::clamp
                                                                                 : Variant::general;
@@ -79,17 +98,20 @@ template <class Direction>
 bool start(const Direction& problem, Launch launch, const Context& context) {
   const Plan& plan = launch.plan;
   launch.aligned = is_aligned(problem);
-  launch.shared_slots = launch.reduces ? reduce_depth(std::is_same_v<Direction, Backward>) : map_depth;
+  launch.shared_slots =
+      launch.reduces ? reduce_depth(std::is_same_v<Direction, Backward>) : map_depth;
   launch.kept_slots = launch.reduces ? plan.slots - launch.shared_slots : 0;
   launch.active_threads = plan.active_threads();
-  launch.row_gap = plan.tiling.pitch * element_bytes(problem.dtype) / pack_bytes - plan.tiling.width;
+  launch.row_gap =
+      plan.tiling.pitch * element_bytes(problem.dtype) / pack_bytes - plan.tiling.width;
   launch.rounds = divide_up(plan.tiling.slabs, plan.teams);
   launch.by_width = Divisor::of(plan.tiling.width);
   launch.by_slab_channels = Divisor::of(plan.tiling.slab_channels);
   launch.by_team = Divisor::of(plan.team);
   launch.by_stride = Divisor::of(plan.team * launch.active_threads);
   launch.by_inner = Divisor::of(plan.tiling.slab_channels > 1 ? problem.shape.inner : 1u << 31);
-  return launch_kernel(choose_kernel(problem, launch), Arguments<Direction>{problem, launch}, context);
+  return launch_kernel(choose_kernel(problem, launch), Arguments<Direction>{problem, launch},
+                       context);
 }
 
 // The kernel's blocks read the counter at different times, while one of them adds to it.

@@ -63,7 +63,8 @@ struct BackwardPass : Pass<dtype, variant> {
     return {stats.affine, make_correction(stats, total)};
   }
 
-  BNEXT_DEVICE void map(const ForMap (&per_lane)[lanes], const Loaded& loaded, const Tile& slab) const {
+  BNEXT_DEVICE void map(const ForMap (&per_lane)[lanes], const Loaded& loaded,
+                        const Tile& slab) const {
     const uint32_t valid = slab.valid_lanes(loaded.spot);
     Values g = through_activation(per_lane, loaded, slab);
     if (problem.grad_residual) slab.store(problem.grad_residual, loaded.spot, valid, g);
@@ -72,11 +73,13 @@ struct BackwardPass : Pass<dtype, variant> {
       const Values x = Elements::unpack(*loaded.x);
       BNEXT_UNROLL
       for (int lane = 0; lane < lanes; ++lane) {
-        g[lane] = input_gradient(per_lane[lane].affine, per_lane[lane].correction, g[lane], x[lane]);
+        g[lane] =
+            input_gradient(per_lane[lane].affine, per_lane[lane].correction, g[lane], x[lane]);
       }
     } else {
       BNEXT_UNROLL
-      for (int lane = 0; lane < lanes; ++lane) g[lane] = input_gradient(per_lane[lane].affine, g[lane]);
+      for (int lane = 0; lane < lanes; ++lane)
+        g[lane] = input_gradient(per_lane[lane].affine, g[lane]);
     }
     slab.store(problem.grad_x, loaded.spot, valid, g);
   }
@@ -87,8 +90,8 @@ struct BackwardPass : Pass<dtype, variant> {
                                          const Tile& slab) const {
     Values g = Elements::unpack(*loaded.grad);
     if (Base::may_gate && problem.gates) {
-      const uint32_t open =
-          static_cast<const uint8_t*>(loaded.side)[slab.gate_index(loaded.spot) & (gate_word_bytes - 1)];
+      const uint32_t open = static_cast<const uint8_t*>(
+          loaded.side)[slab.gate_index(loaded.spot) & (gate_word_bytes - 1)];
       BNEXT_UNROLL
       for (int lane = 0; lane < lanes; ++lane) g[lane] = open >> lane & 1 ? g[lane] : 0;
     } else if (variant != Variant::plain && problem.activation.kind != ActivationKind::identity) {

@@ -12,7 +12,8 @@ inline constexpr int merge_radix = 8;
 // Merges get(first), get(first + stride), ... below `count`.
 template <class Partial, class Get>
 BNEXT_DEVICE Partial merge_strided(int first, int stride, int count, Get get) {
-  constexpr int at_once = sizeof(Partial) > pack_bytes ? merge_radix / 2 : merge_radix;  // registers
+  constexpr int at_once =
+      sizeof(Partial) > pack_bytes ? merge_radix / 2 : merge_radix;  // registers
   Partial parts[at_once + 1] = {};
   BNEXT_NO_UNROLL
   for (int index = first; index < count; index += at_once * stride) {
@@ -29,7 +30,8 @@ BNEXT_DEVICE int merge_groups(int parts) { return (parts + merge_radix - 1) / me
 
 // Each channel has `helpers` threads with a partial: thread t helps channel t mod slab_channels.
 template <class Partial>
-BNEXT_DEVICE Partial merge_helpers(const Launch& launch, int helpers, Partial own, Partial* scratch) {
+BNEXT_DEVICE Partial merge_helpers(const Launch& launch, int helpers, Partial own,
+                                   Partial* scratch) {
   const Divisor& by_channels = launch.by_slab_channels;
   const int helper = by_channels.quotient(thread_index());
   const int channel = by_channels.remainder(thread_index());
@@ -39,9 +41,8 @@ BNEXT_DEVICE Partial merge_helpers(const Launch& launch, int helpers, Partial ow
     const int count = helpers;
     helpers = merge_groups(count);
     if (helper < helpers) {
-      own = merge_strided<Partial>(helper, helpers, count, [&](int i) {
-        return scratch[i * by_channels.value + channel];
-      });
+      own = merge_strided<Partial>(helper, helpers, count,
+                                   [&](int i) { return scratch[i * by_channels.value + channel]; });
     }
   }
   return own;
@@ -88,11 +89,11 @@ BNEXT_DEVICE Partial merge_lanes(const Launch& launch, const Slab& slab,
   BNEXT_UNROLL
   for (int lane = 0; lane < lanes; ++lane) entry(thread_index(), lane) = partials[lane];
   block_barrier();
-  const Partial total = merge_per_channel(
-      launch, slab.channels, slab.entries_per_channel(), scratch, [&](int channel, int nth) {
-        const uint32_t index = slab.entry(channel, nth);
-        return entry(index / lanes, index % lanes);
-      });
+  const Partial total = merge_per_channel(launch, slab.channels, slab.entries_per_channel(),
+                                          scratch, [&](int channel, int nth) {
+                                            const uint32_t index = slab.entry(channel, nth);
+                                            return entry(index / lanes, index % lanes);
+                                          });
   block_barrier();
   BNEXT_UNROLL
   for (int i = 0; i < borrowed; ++i) cells[i * threads] = held[i];

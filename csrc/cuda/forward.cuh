@@ -29,7 +29,8 @@ struct ForwardPass : Pass<dtype, variant> {
   BNEXT_DEVICE Sources sources() const { return {problem.x, nullptr, problem.residual, nullptr}; }
 
   BNEXT_DEVICE Channel read_channel(int64_t channel, bool leads) const {
-    Channel read{Elements::read(problem.weight, channel, 1), Elements::read(problem.bias, channel, 0), 0, 0};
+    Channel read{Elements::read(problem.weight, channel, 1),
+                 Elements::read(problem.bias, channel, 0), 0, 0};
     if (leads || !problem.batch_stats) {
       read.running_mean = Elements::read(problem.running_mean, channel, 0);
       read.running_var = Elements::read(problem.running_var, channel, 1);
@@ -51,13 +52,16 @@ struct ForwardPass : Pass<dtype, variant> {
     const Values x = Elements::unpack(*loaded.x);
     BNEXT_UNROLL
     for (int lane = 0; lane < lanes; ++lane) {
-      if constexpr (checked) run[lane].add_if(bool(valid >> lane & 1), x[lane]);
-      else run[lane].add(x[lane]);
+      if constexpr (checked)
+        run[lane].add_if(bool(valid >> lane & 1), x[lane]);
+      else
+        run[lane].add(x[lane]);
     }
   }
 
   // Every member of the team computes the coefficients. The one that `leads` writes the results.
-  BNEXT_DEVICE ForMap finalize(int64_t channel, Channel read, const Partial& total, bool leads) const {
+  BNEXT_DEVICE ForMap finalize(int64_t channel, Channel read, const Partial& total,
+                               bool leads) const {
     const int64_t channels = problem.shape.channels;
     if (problem.stage == Stage::reduce) {
       if (leads) Column<Partial, Real>::write(total, problem.partials, channels, channel);
@@ -67,7 +71,8 @@ struct ForwardPass : Pass<dtype, variant> {
         problem.batch_stats ? batch_distribution(total)
                             : running_distribution(read.running_mean, read.running_var);
     const Stats<Real> stats = make_stats(distribution, read.weight, read.bias, Real(problem.eps));
-    if (leads && problem.stats) Column<Stats<Real>, Real>::write(stats, problem.stats, channels, channel);
+    if (leads && problem.stats)
+      Column<Stats<Real>, Real>::write(stats, problem.stats, channels, channel);
     if (leads && problem.batch_stats && counts_as_batch(distribution.count)) {
       if (problem.running_mean.data) update_buffers(channel, read, distribution);
       if (problem.counter && channel == 0) add_one(problem.counter);
@@ -75,7 +80,8 @@ struct ForwardPass : Pass<dtype, variant> {
     return {stats.affine};
   }
 
-  BNEXT_DEVICE void map(const ForMap (&per_lane)[lanes], const Loaded& loaded, const Tile& slab) const {
+  BNEXT_DEVICE void map(const ForMap (&per_lane)[lanes], const Loaded& loaded,
+                        const Tile& slab) const {
     const uint32_t valid = slab.valid_lanes(loaded.spot);
     Values z = Base::before_activation(problem, loaded, per_lane);
     if (Base::may_gate && problem.gates) {
@@ -92,7 +98,8 @@ struct ForwardPass : Pass<dtype, variant> {
     slab.store(problem.y, loaded.spot, valid, z);
   }
 
-  BNEXT_DEVICE void update_buffers(int64_t channel, Channel read, const Distribution<Real>& batch) const {
+  BNEXT_DEVICE void update_buffers(int64_t channel, Channel read,
+                                   const Distribution<Real>& batch) const {
     const double momentum =
         problem.cumulative ? cumulative_momentum(*launch.batches_before) : problem.momentum;
     update_running(batch, Real(momentum), Real(largest_finite(problem.running_var.dtype)),

@@ -46,9 +46,10 @@ BNEXT_DEVICE void prefetch_to_l2(const void* from) {
 // thread that asked, once it has waited for their group. Before sm_80 they are ordinary loads.
 BNEXT_DEVICE void copy_pack_async(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
-               "l"(from)
-               : "memory");
+  asm volatile(
+      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
+      "l"(from)
+      : "memory");
 #else
   *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
 #endif
@@ -56,9 +57,10 @@ BNEXT_DEVICE void copy_pack_async(void* to, const void* from) {
 
 BNEXT_DEVICE void copy_word_async(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
-               "l"(from)
-               : "memory");
+  asm volatile(
+      "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
+      "l"(from)
+      : "memory");
 #else
   *static_cast<uint32_t*>(to) = *static_cast<const uint32_t*>(from);
 #endif
@@ -67,6 +69,8 @@ BNEXT_DEVICE void copy_word_async(void* to, const void* from) {
 BNEXT_DEVICE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
+#else
+  asm volatile("" ::: "memory");
 #endif
 }
 
@@ -74,14 +78,18 @@ template <int newest_groups_to_leave>
 BNEXT_DEVICE void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(newest_groups_to_leave) : "memory");
+#else
+  asm volatile("" ::: "memory");  // a slot is written and read as different types
 #endif
 }
 
 // A `passing` store leaves L2 first, and so spares the lines that are about to be read again.
 BNEXT_DEVICE void store_pack(void* to, const uint32_t (&words)[4], bool passing) {
   const uint4 pack{words[0], words[1], words[2], words[3]};
-  if (passing) __stcs(static_cast<uint4*>(to), pack);
-  else *static_cast<uint4*>(to) = pack;
+  if (passing)
+    __stcs(static_cast<uint4*>(to), pack);
+  else
+    *static_cast<uint4*>(to) = pack;
 }
 
 BNEXT_DEVICE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }

@@ -29,8 +29,10 @@ class SlabWork {
 
   // Up to the point where the team's members need one another.
   BNEXT_DEVICE void before_barrier() {
-    if (launch_.reduces) ring_.start_reduce();
-    else if (launch_.maps) ring_.start_map();
+    if (launch_.reduces)
+      ring_.start_reduce();
+    else if (launch_.maps)
+      ring_.start_map();
     if (!launch_.reduces) return read_channel();
     total_ = reduce();
     if (launch_.publishes && has_channel()) {
@@ -43,10 +45,9 @@ class SlabWork {
 
   BNEXT_DEVICE void after_barrier() {
     if (launch_.collects) {
-      total_ = merge_per_channel(launch_, slab_.channels, launch_.parts, scratch(),
-                                 [&](int channel, int part) {
-                                   return collect(slab_.first_channel + channel, part);
-                                 });
+      total_ = merge_per_channel(
+          launch_, slab_.channels, launch_.parts, scratch(),
+          [&](int channel, int part) { return collect(slab_.first_channel + channel, part); });
     }
     typename Pass::ForMap own{}, per_lane[lanes];
     if (has_channel()) own = pass_.finalize(channel(), read_, total_, member_ == 0);
@@ -63,9 +64,9 @@ class SlabWork {
   BNEXT_DEVICE Partial reduce() {
     typename Pass::ForReduce per_lane[lanes];
     if constexpr (Pass::backward) {
- read_channel();
- broadcast(slab_, {read_.affine}, scratch(), per_lane);
-}
+      read_channel();
+      broadcast(slab_, {read_.affine}, scratch(), per_lane);
+    }
     Partial totals[lanes] = {};
     for (int step = 0; step < slab_.steps;) {
       const int end = slab_.steps - step < steps_per_run ? slab_.steps : step + steps_per_run;
@@ -90,7 +91,8 @@ class SlabWork {
 
   BNEXT_DEVICE Partial collect(int64_t channel, int part) const {
     if (pass_.problem.stage == Stage::apply) {
-      return Column<Partial, typename Pass::Real>::read(launch_.collects, all_channels(), channel, part);
+      return Column<Partial, typename Pass::Real>::read(launch_.collects, all_channels(), channel,
+                                                        part);
     }
     return static_cast<const Published*>(launch_.collects)[part * all_channels() + channel].partial;
   }

@@ -35,7 +35,7 @@ struct Launch {
   int kept_slots, shared_slots;  // of the ring; the second is a power of two
   int active_threads;
   uint32_t row_gap;  // packs between a row's end and the next row, unless ragged
-  uint32_t rounds;  // slabs per team
+  uint32_t rounds;   // slabs per team
   Divisor by_width, by_slab_channels, by_team, by_stride;
   Divisor by_inner;  // of no meaning with one channel per slab
 };

@@ -36,9 +36,12 @@ struct Format {
   };
 
   static BNEXT_DEVICE Real widen(Stored stored) {
-    if constexpr (dtype == DType::f16) return half_to_float(stored);
-    else if constexpr (dtype == DType::bf16) return same_bits<float>(uint32_t(stored) << 16);
-    else return stored;
+    if constexpr (dtype == DType::f16)
+      return half_to_float(stored);
+    else if constexpr (dtype == DType::bf16)
+      return same_bits<float>(uint32_t(stored) << 16);
+    else
+      return stored;
   }
 
   static BNEXT_DEVICE uint32_t narrow_pair(float low, float high) {
@@ -46,8 +49,10 @@ struct Format {
   }
 
   static BNEXT_DEVICE Stored narrow(Real value) {
-    if constexpr (lanes == 8) return Stored(narrow_pair(value, 0));
-    else return value;
+    if constexpr (lanes == 8)
+      return Stored(narrow_pair(value, 0));
+    else
+      return value;
   }
 
   static BNEXT_DEVICE Values unpack(const Pack pack) {
@@ -56,8 +61,9 @@ struct Format {
       BNEXT_UNROLL
       for (int word = 0; word < 4; ++word) {
         values[2 * word] = widen(Stored(pack.words[word]));
-        values[2 * word + 1] = dtype == DType::bf16 ? same_bits<float>(pack.words[word] & 0xffff0000)
-                                                    : widen(Stored(pack.words[word] >> 16));
+        values[2 * word + 1] = dtype == DType::bf16
+                                   ? same_bits<float>(pack.words[word] & 0xffff0000)
+                                   : widen(Stored(pack.words[word] >> 16));
       }
       return values;
     } else {

@@ -22,9 +22,12 @@ struct Pass {
 
   template <class Use>
   static BNEXT_DEVICE void with_functor(Activation activation, Use use) {
-    if constexpr (variant == Variant::plain) use(Identity{});
-    else if constexpr (variant == Variant::clamp) use(Clamp(activation.kind));
-    else with_activation<Real>(activation, use);
+    if constexpr (variant == Variant::plain)
+      use(Identity{});
+    else if constexpr (variant == Variant::clamp)
+      use(Clamp(activation.kind));
+    else
+      with_activation<Real>(activation, use);
   }
 
   // The activation's input. Backward must get the same bits as forward did.

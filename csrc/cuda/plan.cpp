@@ -1,4 +1,4 @@
-// Lists the plans that fit the device, and takes the one with the least estimated time.
+// Lists the plans that fit the device, and takes the one with the least estimated cost.
 #include "cuda/plan.h"
 
 #include <algorithm>
@@ -33,7 +33,8 @@ class Planner {
   Planner(const Job& job, const Limits& limits, const Overrides& forced)
       : job_(job), limits_(limits), forced_(forced) {
     // The smallest ring, a residual and the scratch take up to 256 bytes per thread.
-    most_threads_ = std::min(limits.max_threads, limits.shared_per_block / 256 / warp_threads * warp_threads);
+    most_threads_ =
+        std::min(limits.max_threads, limits.shared_per_block / 256 / warp_threads * warp_threads);
   }
 
   // Whole packs per run where the shape allows. Under 64 bytes a run wastes memory's bursts.
@@ -77,7 +78,9 @@ class Planner {
 
   Plan best() const {
     if (!best_) {
-      throw std::length_error("the input is too large for bnext's CUDA kernels: a few adjacent channels may hold up to 31 GiB. Split the batch");
+      throw std::length_error(
+          "the input is too large for bnext's CUDA kernels: a few adjacent channels may hold up to "
+          "31 GiB. Split the batch");
     }
     return *best_;
   }
@@ -91,16 +94,20 @@ class Planner {
 
   std::vector<Schedule> schedules() const {
     if (!job_.reduces) return {Schedule::block};
-    if (forced_.has_schedule) return {allows(forced_.schedule) ? forced_.schedule : Schedule::stream};
+    if (forced_.schedule) return {allows(*forced_.schedule) ? *forced_.schedule : Schedule::stream};
+    if (!forced_.any_schedule) return {Schedule::block, Schedule::stream};
     std::vector<Schedule> allowed;
-    for (const Schedule each : {Schedule::block, Schedule::cluster, Schedule::grid, Schedule::stream}) {
+    for (const Schedule each :
+         {Schedule::block, Schedule::cluster, Schedule::grid, Schedule::stream}) {
       if (allows(each)) allowed.push_back(each);
     }
     return allowed;
   }
 
   int least_slots() const { return job_.reduces ? reduce_depth(job_.backward) : map_depth; }
-  int slot_bytes(const Plan& plan) const { return plan.threads * streams(job_.backward) * pack_bytes; }
+  int slot_bytes(const Plan& plan) const {
+    return plan.threads * streams(job_.backward) * pack_bytes;
+  }
 
   // Sets what follows from the number of slots.
   Plan with_slots(Plan plan, int slots) const {
@@ -108,14 +115,20 @@ class Planner {
     const int partial = job_.backward ? backward_partial_rows : forward_partial_rows;
     constexpr int coefficients = 5;
     plan.slots = slots;
-    plan.scratch_bytes = round_up(real * std::max(plan.threads * partial, plan.tiling.slab_channels * coefficients), 128);
-    plan.shared_bytes = plan.scratch_bytes + plan.threads * map_depth * job_.side_bytes + slots * slot_bytes(plan);
-    plan.blocks_per_sm = std::clamp(limits_.shared_per_sm / (plan.shared_bytes + reserved_per_block), 1, limits_.max_threads / plan.threads);
+    plan.scratch_bytes = round_up(
+        real * std::max(plan.threads * partial, plan.tiling.slab_channels * coefficients), 128);
+    plan.shared_bytes =
+        plan.scratch_bytes + plan.threads * map_depth * job_.side_bytes + slots * slot_bytes(plan);
+    plan.blocks_per_sm =
+        std::clamp(limits_.shared_per_sm / (plan.shared_bytes + reserved_per_block), 1,
+                   limits_.max_threads / plan.threads);
     return plan;
   }
 
   int slots_that_fit(const Plan& plan, int blocks_per_sm) const {
-    const int room = blocks_per_sm == 1 ? limits_.shared_per_block : limits_.shared_per_sm / blocks_per_sm - reserved_per_block;
+    const int room = blocks_per_sm == 1
+                         ? limits_.shared_per_block
+                         : limits_.shared_per_sm / blocks_per_sm - reserved_per_block;
     return (room - with_slots(plan, 0).shared_bytes) / slot_bytes(plan);
   }
 
@@ -148,7 +161,9 @@ class Planner {
 
     for (const int64_t team : distinct(teams)) {
       plan.team = team;
-      plan.teams = plan.schedule == Schedule::grid ? divide_up(slabs, divide_up(slabs, capacity / team)) : slabs;
+      plan.teams = plan.schedule == Schedule::grid
+                       ? divide_up(slabs, divide_up(slabs, capacity / team))
+                       : slabs;
       consider_slots(plan, most_per_sm);
     }
   }
@@ -158,7 +173,8 @@ class Planner {
       return weigh(with_slots(plan, least_slots()));
     }
     const auto weigh_up_to = [&](int slots) {
-      weigh(with_slots(plan, std::max<int64_t>(least_slots(), std::min<int64_t>(slots, plan.steps()))));
+      weigh(with_slots(plan,
+                       std::max<int64_t>(least_slots(), std::min<int64_t>(slots, plan.steps()))));
     };
     // A grid's blocks must all be resident. Others may trade their neighbours for a longer ring.
     const int shared = slots_that_fit(plan, most_per_sm);
@@ -170,12 +186,18 @@ class Planner {
 
   void weigh(Plan plan) {
     const bool has_next_round = plan.teams < plan.tiling.slabs;
-    plan.lookahead = !has_next_round ? 0 : forced_.lookahead >= 0 ? forced_.lookahead % 100 : plan.steps() <= plan.slots ? 4 : 0;
-    plan.hints = forced_.lookahead >= 0 ? forced_.lookahead / 100 : 0;
-    const double time = estimate_time(job_, limits_, plan);
-    if (best_ && time >= best_time_) return;
+    const bool reads_again = job_.reduces && plan.steps() > plan.slots;
+    // Looking ahead would push out of L2 what is to be read again.
+    const int lookahead = forced_.lookahead >= 0 ? forced_.lookahead : reads_again ? 0 : map_depth;
+    plan.lookahead = has_next_round ? lookahead : 0;
+    // An output that L2 can hold beside the inputs is better left there, for the next layer.
+    const bool crowds_l2 = job_.shape.elements() * job_.element_bytes > limits_.l2_bytes / 4;
+    plan.passing_stores =
+        forced_.passing_stores >= 0 ? forced_.passing_stores : reads_again && crowds_l2;
+    const double cost = estimate_cost(job_, limits_, plan);
+    if (best_ && cost >= best_cost_) return;
     best_ = plan;
-    best_time_ = time;
+    best_cost_ = cost;
   }
 
   const Job& job_;
@@ -183,7 +205,7 @@ class Planner {
   const Overrides& forced_;
   int most_threads_;
   std::optional<Plan> best_;
-  double best_time_ = 0;
+  double best_cost_ = 0;
 };
 
 Plan plan_freely(const Job& job, const Limits& limits, const Overrides& forced) {
@@ -197,7 +219,8 @@ Plan plan_freely(const Job& job, const Limits& limits, const Overrides& forced) 
 Plan make_plan(const Job& job, const Limits& limits, const Overrides& forced) {
   if (!job.gated) return plan_freely(job, limits, forced);
   Planner planner(job, limits, forced);
-  planner.consider(plan_freely(gated_backward(job.shape, job.element_bytes), limits, forced).tiling);
+  planner.consider(
+      plan_freely(gated_backward(job.shape, job.element_bytes), limits, forced).tiling);
   return planner.best();
 }
 

@@ -1,6 +1,8 @@
 // Chooses how a call runs, from its shape and the device's limits. Pure host code.
 #pragma once
 
+#include <optional>
+
 #include "cuda/tiling.h"
 
 namespace bnext::cuda {
@@ -32,8 +34,8 @@ struct Job {
   int element_bytes;
   bool backward;
   bool reduces, maps;
-  bool gated;      // the order of the gates follows the tiling
-  int side_bytes;  // per pack, of the residual or the gates
+  bool gated;                        // the order of the gates follows the tiling
+  int side_bytes;                    // per pack, of the residual or the gates
   Schedule widest = Schedule::grid;  // the widest barrier that may be used
 };
 
@@ -58,7 +60,7 @@ struct Plan {
   int lookahead;  // steps of the next slab to fetch into L2 while a grid waits at its barrier
   int scratch_bytes, shared_bytes;
   int blocks_per_sm;
-  int hints;
+  bool passing_stores;  // the output leaves L2 first, to spare what will be read again
 
   constexpr int active_threads() const { return threads / tiling.period * tiling.period; }
   constexpr int64_t steps() const {
@@ -68,17 +70,18 @@ struct Plan {
 
 // For tests and tuning. Values are clamped to what the device can run.
 struct Overrides {
-  bool has_schedule = false;
-  Schedule schedule = Schedule::block;
-  int slab_channels = 0, team = 0, threads = 0, slots = 0, lookahead = -1;
+  // Barriers across blocks stay out of the default until they have run on hardware.
+  bool any_schedule = false;
+  std::optional<Schedule> schedule;
+  int slab_channels = 0, team = 0, threads = 0, slots = 0, lookahead = -1, passing_stores = -1;
 };
 extern Overrides overrides;
 
-// The quickest by estimate_time. All gated jobs of one shape and dtype get the same tiling.
+// The cheapest by estimate_cost. All gated jobs of one shape and dtype get the same tiling.
 // Throws std::length_error for a slab of over 2^31 packs.
 Plan make_plan(const Job& job, const Limits& limits, const Overrides& forced);
 
-// In microseconds on an H100. For other cards only the order of the plans means anything.
-double estimate_time(const Job& job, const Limits& limits, const Plan& plan);
+// Only its order among the plans of one job means anything.
+double estimate_cost(const Job& job, const Limits& limits, const Plan& plan);
 
 }  // namespace bnext::cuda

@@ -1,8 +1,8 @@
 // A thread's packs on their way through shared memory.
 //
 // The first steps each keep a slot from the reduce to the map. The rest take turns in the last few
-// slots. The map walks backwards, so that it reads those again newest first, while L2 may still have
-// them. No other thread touches a thread's slots, so none of this needs a barrier.
+// slots. The map walks backwards, so that it reads those again newest first, while L2 may still
+// have them. No other thread touches a thread's slots, so none of this needs a barrier.
 #pragma once
 
 #include "cuda/slab.cuh"
@@ -75,7 +75,8 @@ class Ring {
 
  private:
   BNEXT_DEVICE Pack* cell(int step, int stream) const {
-    const int turn = launch_.kept_slots + ((step - launch_.kept_slots) & (launch_.shared_slots - 1));
+    const int turn =
+        launch_.kept_slots + ((step - launch_.kept_slots) & (launch_.shared_slots - 1));
     const int slot = step < turn ? step : turn;
     const uint32_t row = slot * streams(backward) + stream;
     return reinterpret_cast<Pack*>(memory_) + (row * launch_.plan.threads + thread_index());

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -45,7 +46,8 @@ void raise_kernel_limits(const void* kernel, int device, const Limits& limits) {
 }
 
 Limits read_limits(int device) {
-  const auto probe = reinterpret_cast<const void*>(find_kernel<Forward, DType::f32>(Variant::plain));
+  const auto probe =
+      reinterpret_cast<const void*>(find_kernel<Forward, DType::f32>(Variant::plain));
   cudaFuncAttributes compiled;
   const cudaError_t status = cudaFuncGetAttributes(&compiled, probe);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion ||
@@ -53,7 +55,8 @@ Limits read_limits(int device) {
       status == cudaErrorJitCompilationDisabled) {
     cudaGetLastError();
     const std::string card = std::to_string(attribute(cudaDevAttrComputeCapabilityMajor, device)) +
-                             "." + std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, device));
+                             "." +
+                             std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, device));
     throw Unavailable("bnext's CUDA kernels were built for " BNEXT_CUDA_ARCHITECTURES
                       " and do not load on this card. Reinstall bnext with TORCH_CUDA_ARCH_LIST=" +
                       card + " (7.5 is the oldest supported)");
@@ -65,7 +68,8 @@ Limits read_limits(int device) {
   limits.shared_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
   limits.shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
   limits.l2_bytes = attribute(cudaDevAttrL2CacheSize, device);
-  limits.cooperative = attribute(cudaDevAttrCooperativeLaunch, device) && !may_run_under_mps(device);
+  limits.cooperative =
+      attribute(cudaDevAttrCooperativeLaunch, device) && !may_run_under_mps(device);
   limits.max_threads = max_block_threads;
   limits.max_cluster = 1;
   // Code compiled from an older architecture's PTX has no cluster barrier.
@@ -76,8 +80,10 @@ Limits read_limits(int device) {
     config.gridDim = dim3(limits.max_cluster);
     config.blockDim = dim3(max_block_threads);
     config.dynamicSmemBytes = limits.shared_per_block;
-    check(cudaOccupancyMaxPotentialClusterSize(&limits.max_cluster, probe, &config));
-    limits.max_cluster = std::max(limits.max_cluster, 1);
+    int largest = 0;
+    if (cudaOccupancyMaxPotentialClusterSize(&largest, probe, &config) != cudaSuccess)
+      cudaGetLastError();
+    limits.max_cluster = std::clamp(largest, 1, limits.max_cluster);
   }
   return limits;
 }
@@ -95,9 +101,10 @@ int current_device() {
     int driver = 0;
     cudaDriverGetVersion(&driver);
     if (driver == 0 || status == cudaErrorNoDevice) throw Unavailable("no NVIDIA GPU was found");
-    throw Unavailable("bnext was built with CUDA " + dotted(CUDART_VERSION) +
-                      ", but the driver supports only " + dotted(driver) +
-                      ". Update the driver, or reinstall bnext with an nvcc of the driver's version");
+    throw Unavailable(
+        "bnext was built with CUDA " + dotted(CUDART_VERSION) + ", but the driver supports only " +
+        dotted(driver) +
+        ". Update the driver, or reinstall bnext with an nvcc of the driver's version");
   }
   check(status);
   return device;

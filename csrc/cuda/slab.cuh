@@ -45,13 +45,16 @@ class Slab {
     spot.row = launch_.by_width.quotient(spot.item);
     spot.in_run = int64_t(spot.item - spot.row * launch_.by_width.value) * lanes;
     if constexpr (!checked) {
-      spot.offset = int64_t(uint32_t(uint64_t(start_) / lanes) + spot.item + spot.row * launch_.row_gap) * lanes;
+      spot.offset =
+          int64_t(uint32_t(uint64_t(start_) / lanes) + spot.item + spot.row * launch_.row_gap) *
+          lanes;
       spot.lanes = Elements::all_lanes;
     } else {
       const int64_t start = start_ + spot.row * launch_.plan.tiling.pitch;
       spot.in_run -= start & (lanes - 1);
       spot.offset = start + spot.in_run;
-      const int end = clamp(run_ - spot.in_run, clamp(problem_.shape.elements() - spot.offset, lanes));
+      const int end =
+          clamp(run_ - spot.in_run, clamp(problem_.shape.elements() - spot.offset, lanes));
       spot.lanes = ((1 << end) - 1) & (Elements::all_lanes << clamp(-spot.in_run, lanes));
     }
     return spot;
@@ -120,7 +123,7 @@ class Slab {
       for (int lane = 0; lane < lanes; ++lane) values[lane] = valid >> lane & 1 ? values[lane] : 0;
     }
     if (!checked || (launch_.aligned && spot.lanes == Elements::all_lanes)) {
-      store_pack(to, Elements::pack(values).words, launch_.plan.hints & 1);
+      store_pack(to, Elements::pack(values).words, launch_.plan.passing_stores);
     } else {
       BNEXT_UNROLL
       for (int lane = 0; lane < lanes; ++lane) {
@@ -161,8 +164,11 @@ class Slab {
     for (int lane = 0; lane < lanes; ++lane) {
       if (!(spot.lanes >> lane & 1)) continue;
       const uint32_t in_run = spot.in_run + lane, plane = launch_.by_inner.quotient(in_run);
-      const int64_t at = consecutive ? first + lane
-                                     : row_start + (launch_.by_slab_channels.quotient(plane) - int64_t(plane)) * inner + in_run;
+      const int64_t at =
+          consecutive
+              ? first + lane
+              : row_start + (launch_.by_slab_channels.quotient(plane) - int64_t(plane)) * inner +
+                    in_run;
       flags |= uint32_t(problem_.mask[at] != 0) << lane;
     }
     return flags;

@@ -19,7 +19,8 @@ Tiling cut(const Shape& shape, int lanes, int channels) {
   const int alignment = std::gcd<int64_t>(std::gcd(tiling.pitch, tiling.fold * run), lanes);
   tiling.ragged = alignment < lanes || shape.outer % tiling.fold != 0;
   // Folding past the end of a one-channel tensor would only add empty packs.
-  const int64_t longest_run = shape.channels == 1 ? std::min(tiling.pitch, shape.elements()) : tiling.fold * run;
+  const int64_t longest_run =
+      shape.channels == 1 ? std::min(tiling.pitch, shape.elements()) : tiling.fold * run;
   tiling.width = std::max<int64_t>(divide_up(longest_run + lanes - alignment, lanes), 1);
   const int64_t period = channels == 1 ? 1 : tiling.width * (cycle / tiling.fold);
   tiling.period = std::min<int64_t>(period, INT32_MAX);
@@ -28,11 +29,13 @@ Tiling cut(const Shape& shape, int lanes, int channels) {
 
 }  // namespace
 
-Tiling make_tiling(const Shape& shape, int element_bytes, int64_t wanted_channels, int max_threads) {
+Tiling make_tiling(const Shape& shape, int element_bytes, int64_t wanted_channels,
+                   int max_threads) {
   const int lanes = pack_bytes / element_bytes;
   // A multiple of this many channels is a whole number of packs.
   const int group = lanes / std::gcd<int64_t>(shape.inner, lanes);
-  int channels = std::clamp<int64_t>(wanted_channels, 1, std::min<int64_t>(shape.channels, max_threads));
+  int channels =
+      std::clamp<int64_t>(wanted_channels, 1, std::min<int64_t>(shape.channels, max_threads));
   for (;;) {
     const Tiling tiling = cut(shape, lanes, channels);
     if (tiling.period <= max_threads) return tiling;

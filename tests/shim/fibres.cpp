@@ -50,11 +50,14 @@ void start(Fibre& fibre, uint32_t thread, uint32_t block, char* shared) {
   getcontext(&fibre.context);
   fibre.context.uc_stack = {fibre.stack.get(), 0, stack_bytes};
   fibre.context.uc_link = &scheduler;
-  makecontext(&fibre.context, [] {
-    (*body)();
-    if (!running->copies.empty()) fault = "a thread ended with a copy in flight";
-    running->waits_at.reset();
-  }, 0);
+  makecontext(
+      &fibre.context,
+      [] {
+        (*body)();
+        if (!running->copies.empty()) fault = "a thread ended with a copy in flight";
+        running->waits_at.reset();
+      },
+      0);
 }
 
 // Runs `count` members in turn, and returns the barrier that they all reached.
@@ -130,7 +133,8 @@ void commit_copies() { ++running->committed; }
 void wait_for_copies(int newest_groups_to_leave) {
   std::vector<Copy>& copies = running->copies;
   auto copy = copies.begin();
-  for (; copy != copies.end() && copy->group < running->committed - newest_groups_to_leave; ++copy) {
+  for (; copy != copies.end() && copy->group < running->committed - newest_groups_to_leave;
+       ++copy) {
     std::memcpy(copy->to, copy->from, copy->bytes);
   }
   copies.erase(copies.begin(), copy);

@@ -17,7 +17,8 @@ int current_device() { return 0; }
 const Limits& require_kernels(int) { return pretend; }
 
 template <class Direction>
-bool launch_kernel(Kernel<Direction> kernel, const Arguments<Direction>& arguments, const Context&) {
+bool launch_kernel(Kernel<Direction> kernel, const Arguments<Direction>& arguments,
+                   const Context&) {
   const Plan& plan = arguments.launch.plan;
   shim::Grid grid{plan.teams * plan.team, plan.threads, plan.shared_bytes, shim::Scope::block, 1};
   bool fits = plan.threads <= pretend.max_threads && plan.shared_bytes <= pretend.shared_per_block;
@@ -48,7 +49,9 @@ void copy_on_device(void* to, const void* from, int64_t bytes, const Context&) {
 
 namespace bnext::cpu {
 
-[[noreturn]] static void absent() { throw std::logic_error("the emulated module has no CPU kernels"); }
+[[noreturn]] static void absent() {
+  throw std::logic_error("the emulated module has no CPU kernels");
+}
 
 void run(const Forward&, int) { absent(); }
 void run(const Backward&, int) { absent(); }

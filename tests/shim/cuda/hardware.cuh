@@ -23,7 +23,9 @@ inline void grid_barrier() { shim::barrier(shim::Scope::grid); }
 inline void add_one(int64_t* counter) { *counter = uint64_t(*counter) + 1; }
 
 // A real read, so that ASan checks the address.
-inline void prefetch_to_l2(const void* from) { (void)char(*static_cast<const volatile char*>(from)); }
+inline void prefetch_to_l2(const void* from) {
+  (void)char(*static_cast<const volatile char*>(from));
+}
 
 inline void copy_pack_async(void* to, const void* from) { shim::copy_async(to, from, 16); }
 inline void copy_word_async(void* to, const void* from) { shim::copy_async(to, from, 4); }
