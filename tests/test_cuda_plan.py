@@ -79,7 +79,7 @@ def test_a_large_input_uses_the_whole_card_and_little_workspace(card, shape, sch
         assert plan["team"] * channels * 16 <= 0.02 * outer * channels * inner * 2
 
 
-@pytest.mark.parametrize("shape", [(256, 512, 49), (256, 256, 196), (4096, 3, 1), (4096, 65, 1)])
+@pytest.mark.parametrize("shape", [(256, 512, 49), (256, 256, 196), (2**18, 3, 1), (2**18, 65, 1)])
 def test_odd_shapes_get_whole_packs(shape):
     assert not INSTALLED.cuda_plan(*shape, 2, device="H100")["ragged"]
 
