@@ -43,14 +43,32 @@ def rewritten_methods(stock: type) -> dict[str, Rewritten]:
 
 def block_class(stock: Any) -> type[nn.Module]:
     """The subclass whose methods fuse, or `stock` itself if none can."""
-    # A class that pickles in its own way could not be told to come back converted.
-    if stock.__reduce_ex__ is not object.__reduce_ex__ or stock.__reduce__ is not object.__reduce__:
+    if not may_subclass(stock):
         return stock
     if stock.forward is nn.Sequential.forward:
         intact = is_written_in(nn.Sequential, "forward", stock.forward)
         return _sequential_class(stock) if intact else stock
     methods = rewritten_methods(stock)
     return _rewritten_class(stock, tuple(methods.items())) if methods else stock
+
+
+def may_subclass(stock: Any) -> bool:
+    # A class that pickles in its own way could not be told to come back converted.
+    if stock.__reduce_ex__ is not object.__reduce_ex__ or stock.__reduce__ is not object.__reduce__:
+        return False
+    return not any(
+        # A registry of subclasses would take the converted class for a new one.
+        name == "__init_subclass__" or (name != "__init__" and _may_recurse(member))
+        for owner in stock.__mro__
+        if owner.__module__.partition(".")[0] not in ("builtins", "typing", "torch")
+        for name, member in vars(owner).items()
+    )
+
+
+def _may_recurse(method: object) -> bool:
+    """In a subclass, `super(type(self), self).forward` calls itself for ever."""
+    names = method.__code__.co_names if isinstance(method, FunctionType) else ()
+    return "super" in names and ("type" in names or "__class__" in names)
 
 
 def is_timm_layer(cls: type[nn.Module]) -> bool:

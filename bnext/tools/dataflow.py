@@ -92,7 +92,7 @@ class Dataflow(TorchFunctionMode):
             self.owners[output] = module
             self.outputs.append((weakref.ref(output), module))
             if output.is_floating_point():
-                self.epsilon = max(self.epsilon, torch.finfo(output.dtype).eps)
+                self.epsilon = max(self.epsilon, _epsilon(output))
         self.running.pop()
 
     def exclusive_pairs(self) -> Iterator[tuple[nn.Module, nn.Module]]:
@@ -103,6 +103,12 @@ class Dataflow(TorchFunctionMode):
                 (source,) = self.partners[layer]
                 if source and self.partners[source] == {layer} and not {source, layer} & spoiled:
                     yield source, layer
+
+
+def _epsilon(output: Tensor) -> float:
+    # By default, convolutions on CUDA round float32 to TF32, which has float16's digits.
+    tf32 = output.is_cuda and output.dtype == torch.float32
+    return torch.finfo(torch.float16 if tf32 else output.dtype).eps
 
 
 def _state(module: nn.Module) -> list[Tensor]:
@@ -121,6 +127,7 @@ def _is_foldable(module: nn.Module) -> bool:
         and type(module) is class_of(module)
         and reason_to_leave(module, sync=True) is None
         and not is_watched(module)
+        and not module.training
         and module.running_mean is not None
         and module.running_var is not None
     )

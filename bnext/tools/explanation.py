@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ..containers import BatchNormAct
 from ..modules import SyncBatchNorm
 from .chain import LAYERS
-from .classes import block_class, class_of, stock_class
+from .classes import block_class, class_of, may_subclass, stock_class
 from .conversion import is_layer, reason_to_leave, require_module
 from .known import IDENTITY, activation_of, is_watched
 from .rehearsal import Outcome, rehearse
@@ -89,4 +89,6 @@ def _why_not_reached(layer: nn.Module, parent: nn.Module | None) -> str:
         return "not fused: convert with fuse=True"
     if not has_rule(stock):
         return f"{cls.__name__} has no rule: see bnext.add_rule"
+    if not may_subclass(stock):
+        return f"a subclass of {cls.__name__} might behave differently"
     return f"no plain call of it was found in the source of {cls.__name__}"

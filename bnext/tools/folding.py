@@ -1,10 +1,14 @@
 """`fold`: an inference copy in which batch norms have become part of the preceding weights."""
 
+import contextlib
 import copy
-from typing import Any, TypeVar
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..activations import activate, default_parameter, resolve
@@ -43,28 +47,100 @@ def fold(model: Model, *example_inputs: Any) -> Model:
     linear layer if, in that run, each one's only partner is the other, and nothing else uses their
     parameters or the value between them. The example should take the paths that inference will.
 
+    A fold that changes the output on the example is left out, with a warning.
+
     Raises:
-        RuntimeError: if the copy's output on the example differs from the model's.
+        RuntimeError: if the output differs from run to run, so that no fold can be checked.
     """
     require_module(model)
     if not example_inputs:
         raise TypeError("fold needs an example to run the model on: fold(model, x)")
-    # A process group cannot be copied.
-    groups = (getattr(module, "process_group", None) for module in model.modules())
-    folded = copy.deepcopy(model, {id(group): group for group in groups}).eval()
+    folded = _copy(model)
+    folded.eval()  # a model's own train() may return nothing
 
     with Dataflow(folded) as flow:
         expected = _run(folded, example_inputs)
-    replacements = {}
-    for source, layer in flow.exclusive_pairs():
-        if _absorb(source, layer):
-            replacements[layer] = _remainder(layer, layer in flow.called_with_extras).eval()
-    for parent in list(folded.modules()):
-        for name, child in list(parent._modules.items()):
-            if child in replacements:
-                parent.register_module(name, replacements[child])
-    _check(_run(folded, example_inputs), expected, flow.epsilon)
+    names = {module: name for name, module in folded.named_modules()}
+    folds = [
+        _Fold(source, layer, parameters, _remainder(layer, layer in flow.called_with_extras))
+        for source, layer in flow.exclusive_pairs()
+        if (parameters := _absorbing_parameters(source, layer))
+    ]
+
+    def check() -> None:
+        folded.eval()
+        _check(_run(folded, example_inputs), expected, flow.epsilon)
+
+    if _attempt(folded, folds, check):
+        return folded
+    check()
+    if failed := _attempt_in_halves(folded, folds, check):
+        warnings.warn(
+            f"{', '.join(names[each.layer] for each in failed)}: not folded, because that would "
+            "change the output. The model may use these layers in more ways than calling them.",
+            stacklevel=2,
+        )
     return folded
+
+
+class _Fold(NamedTuple):
+    source: nn.Module
+    layer: nn.Module
+    parameters: dict[str, nn.Parameter]
+    remainder: nn.Module
+
+
+class _DetachingCopies(TorchFunctionMode):
+    """deepcopy refuses a computed tensor, such as a pruned weight or a stored activation."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **(kwargs or {}))
+
+
+def _copy(model: Model) -> Model:
+    # A process group cannot be copied.
+    groups = (getattr(module, "process_group", None) for module in model.modules())
+    with _DetachingCopies():
+        return copy.deepcopy(model, {id(group): group for group in groups})
+
+
+def _attempt(model: nn.Module, folds: list[_Fold], check: Callable[[], None]) -> bool:
+    """Make all of the folds if the model then passes the check, and otherwise none."""
+    remainders = {each.layer: each.remainder.eval() for each in folds}
+    changes: list[tuple[nn.Module, str, Any]] = [
+        (parent, name, remainders[child])
+        for parent in model.modules()
+        for name, child in parent._modules.items()
+        if child in remainders
+    ]
+    changes += [(each.source, *item) for each in folds for item in each.parameters.items()]
+    with contextlib.ExitStack() as undo:
+        for module, name, value in changes:
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
+        try:
+            check()
+        except Exception:  # the model's own code may miss a layer's attribute in any way
+            return False
+        undo.pop_all()
+    return True
+
+
+def _attempt_in_halves(
+    model: nn.Module, folds: list[_Fold], check: Callable[[], None]
+) -> list[_Fold]:
+    """Of folds that fail together, make those that can be made. Return the others."""
+    if len(folds) < 2:
+        return folds
+    failed = []
+    for half in folds[: len(folds) // 2], folds[len(folds) // 2 :]:
+        if not _attempt(model, half, check):
+            failed += _attempt_in_halves(model, half, check)
+    return failed
 
 
 def _run(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
@@ -76,8 +152,8 @@ def _run(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
 
 
 @torch.no_grad()
-def _absorb(source: Any, layer: Any) -> bool:
-    """Give `source` the parameters that also do the layer's work, if its dtype can hold them."""
+def _absorbing_parameters(source: Any, layer: Any) -> dict[str, nn.Parameter] | None:
+    """Parameters for `source` that also do the layer's work, if its dtype can hold them."""
 
     def exact(tensor: Tensor | None, default: float = 0.0) -> Tensor:
         return (torch.tensor(default) if tensor is None else tensor.cpu()).double()
@@ -92,10 +168,9 @@ def _absorb(source: Any, layer: Any) -> bool:
     weight = torch.empty_like(source.weight).copy_(weight * scale)
     bias = bias.to(weight)
     if not (weight.isfinite().all() and bias.isfinite().all()):
-        return False
+        return None
     trainable = source.weight.requires_grad
-    source.weight, source.bias = nn.Parameter(weight, trainable), nn.Parameter(bias, trainable)
-    return True
+    return {"weight": nn.Parameter(weight, trainable), "bias": nn.Parameter(bias, trainable)}
 
 
 def _remainder(layer: Any, takes_extras: bool) -> nn.Module:
@@ -119,8 +194,8 @@ def _check(actual: Any, expected: Any, epsilon: float) -> None:
                 continue
             problem = f"is off by {(got - want).abs().max():.3g} on values of up to {size:.3g}"
         raise RuntimeError(
-            f"output {index} of the folded model {problem}. The model may keep state between "
-            "calls, or use a layer in a way that fold cannot see. The original is unchanged."
+            f"on a second run, output {index} of the model {problem}, so fold cannot check its "
+            "work. The model may keep state between calls. The original is unchanged."
         )
 
 

@@ -102,6 +102,8 @@ class _Watcher(TorchFunctionMode):
 
     def see(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x: Any = args[0] if args else kwargs.get("input", kwargs.get("x"))
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{self.name} got a {type(x).__name__}, expected batches of tensors")
         layer._check_input_dim(x)
         if x.size(1) != self.mean.numel():
             raise RuntimeError(

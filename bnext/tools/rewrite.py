@@ -21,6 +21,8 @@ from .known import FUNCTIONS
 
 _CHAIN = "_bnext_chain"
 _LEAVES = (ast.Return, ast.Raise)
+# What a layer changes when it runs, and so must not be read while it is held back.
+_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -273,6 +275,8 @@ class _Rewriter(ast.NodeTransformer):
     def inert(self, node: ast.expr) -> bool:
         """Whether evaluating this changes nothing and does not read the chain."""
         match node:
+            case ast.Attribute(_, name) | ast.Constant(str(name)) if name in _BUFFERS:
+                return False
             case ast.Constant() | ast.Name():
                 return not self.is_held(node)
             case ast.Attribute(part) | ast.UnaryOp(_, part) | ast.Subscript(part, ast.Constant()):

@@ -1,10 +1,12 @@
 import copy
+import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from comparison import images, randomized, unit
 from torch import nn
+from torch.nn.utils import prune
 
 import bnext
 
@@ -117,10 +119,55 @@ def test_layout_and_dtype_stay_and_overflow_is_not_folded():
     assert [row.layer for row in bnext.explain(folded).rows] == ["2.1"]
 
 
-def test_the_check_catches_a_use_that_cannot_be_seen():
-    model = randomized(Wired(lambda m, x: m.bn(m.conv(x)) + isinstance(m.bn, nn.BatchNorm2d)))
-    with pytest.raises(RuntimeError, match="output 0 of the folded model is off by 1"):
+UNSEEN_USES = {
+    "class": lambda m, x: m.bn(m.conv(x)) + isinstance(m.bn, nn.BatchNorm2d),
+    "attribute": lambda m, x: m.bn(m.conv(x)) / m.bn.num_features,
+    "dtype": lambda m, x: m.bn(m.conv(x.to(m.bn.weight.dtype))),
+    "plain list": lambda m, x: m.listed[0](m.conv(x)),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN_USES)
+def test_the_check_leaves_out_only_the_folds_that_fail_it(name):
+    wired = Wired(UNSEEN_USES[name])
+    wired.listed = [wired.bn]
+    with pytest.warns(UserWarning, match=r"^2\.bn: not folded"):
+        left = layers_left(nn.Sequential(unit(), unit(), wired, unit(), unit()), images())
+    assert left == 2  # with the unused bn2
+
+
+def test_a_model_that_does_not_repeat_itself_cannot_be_checked():
+    calls = itertools.count()
+    model = randomized(Wired(lambda m, x: m.bn(m.conv(x)) + next(calls)))
+    with pytest.raises(RuntimeError, match="output 0 of the model is off by 2"):
         bnext.fold(model, images())
+
+
+def test_computed_tensors_do_not_stop_the_copy():
+    model = randomized(nn.Sequential(unit(), unit()))
+    prune.l1_unstructured(model[0][0], "weight", 0.5)
+    model.last_output = [model(images())]
+    assert layers_left(model, images()) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_train_method_that_returns_nothing_and_keeps_a_layer_training():
+    class Adaptive(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[0][1].train()
+
+    model, x = randomized(Adaptive(unit(), unit())), images()
+    folded = bnext.fold(model, x)
+    assert [row.layer for row in bnext.explain(folded).rows] == ["0.1"]
+    model.eval()
+    torch.testing.assert_close(folded(x), model(x))
+
+
+@pytest.mark.filterwarnings("error")
+def test_float32_rounding_passes_the_check(device):
+    model = nn.Sequential(*(unit(nn.SiLU()) for _ in range(30))).to(device)
+    assert not bnext.explain(bnext.fold(model, images(device=device).float())).rows
 
 
 def test_random_and_in_place_models_pass_the_check():

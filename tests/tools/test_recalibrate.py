@@ -105,6 +105,11 @@ def test_timm_layers_keep_their_dropout_off():
         assert_population(model[1], expected.relu())
 
 
+def test_arrays_are_refused_by_name():
+    with pytest.raises(TypeError, match="got a ndarray, expected batches of tensors"):
+        bnext.recalibrate(nn.BatchNorm2d(4), [images().numpy()])
+
+
 def test_a_compiled_model():
     model, batches = network(), drifting(2, 2)
     compiled = torch.compile(model, backend="eager")

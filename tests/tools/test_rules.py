@@ -70,6 +70,8 @@ PROGRAMS = {
     "r = x.contiguous(memory_format=torch.channels_last)\ny = r + self.unit(x)\n"
     "return y.permute(0, 2, 3, 1).view(-1)": [""],
     # The order matters.
+    "y = self.bn(x)\nif self.bn.num_batches_tracked:\n y = self.smooth(y)\nreturn y": [""],
+    "y = self.bn(x)\nm = -self.bn.running_mean\ny = self.smooth(y)\nreturn y, m": [""],
     "y = self.bn(self.conv(x))\nr = self.again(x)\ny += r\nreturn y": ["", ""],
     "y = self.bn(x)\ny = self.drop(y)\nreturn self.act(y)": [""],
     "try:\n y = self.bn(x)\n y = self.missing(y)\nexcept AttributeError:\n pass\nreturn y": [""],
@@ -140,6 +142,19 @@ def test_random_programs():
             raise AssertionError(body) from error
         fused.update(fusions(converted, images()))
     assert fused >= {"", "relu", "silu", "sigmoid", "add", "add + relu"}
+
+
+@pytest.mark.parametrize("own_class", ["type(self)", "self.__class__"])
+def test_a_class_that_cannot_be_subclassed_gets_the_plain_swap(own_class):
+    stock, converted = blocks(f"super({own_class}, self).extra_repr()\nreturn self.act(self.bn(x))")
+    assert type(converted) is type(stock)
+    assert "a subclass of Block" in bnext.explain(converted).rows[0].note
+
+
+def test_a_registry_of_subclasses_is_left_alone():
+    cls, registry = block_class("return self.act(self.bn(x))"), []
+    cls.__init_subclass__ = classmethod(registry.append)
+    assert type(bnext.convert(bnext.add_rule(cls)())) is cls and not registry
 
 
 def test_a_class_without_a_rule_gets_the_plain_swap():
