@@ -137,7 +137,9 @@ def test_malformed_calls(backend, examples):
         residual=st.booleans(),
         mask=st.sampled_from([None, "random"]),
     )
-    changes = st.sampled_from(["alias", "inside", "value"] * 10 + list(TENSOR_FAULTS))
+    # pybind11's TypeError prints every argument, and torch crashes when it prints a freed tensor.
+    faults = [fault for fault in TENSOR_FAULTS if fault != "freed"]
+    changes = st.sampled_from(["alias", "inside", "value"] * 10 + faults)
 
     @settings(max_examples=examples)
     @given(cases, st.sampled_from(["forward", "backward"]), st.data())
