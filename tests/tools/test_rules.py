@@ -148,6 +148,7 @@ def test_random_programs():
 def test_a_class_that_cannot_be_subclassed_gets_the_plain_swap(own_class):
     stock, converted = blocks(f"super({own_class}, self).extra_repr()\nreturn self.act(self.bn(x))")
     assert type(converted) is type(stock)
+    del converted.again  # the layer's other parent
     assert "a subclass of Block" in bnext.explain(converted).rows[0].note
 
 
