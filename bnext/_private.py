@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, compiler
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
@@ -37,6 +37,7 @@ _tracing_mode = _find("_C._get_dispatch_mode", _perhaps)
 _MODE_KEYS = [_find(f"_C._TorchDispatchModeKey.{key}", None) for key in ("PROXY", "FAKE")]
 _transforms_active = _find("_C._are_functorch_transforms_active", _perhaps)
 _KNOWS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
+_HAS_EXPORT_FLAG = hasattr(compiler, "_is_exporting_flag")
 # The frames that lead to a recomputation: a non-reentrant checkpoint's, and those from which
 # compiled and eager autograd call a function's `backward`.
 _RECOMPUTERS = ("recompute_fn", "call_backward")
@@ -73,7 +74,7 @@ def is_observed() -> bool:
 def is_recording() -> bool:
     """Whether a tracer other than torch.compile is building a graph, which may outlive bnext."""
     # Torch 2.11's Dynamo takes is_exporting() for true in torch.compile as well.
-    if getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()):
+    if compiler._is_exporting_flag if _HAS_EXPORT_FLAG else compiler.is_exporting():
         return True
     if is_dynamo_compiling():
         return False
@@ -104,7 +105,12 @@ def is_recomputing() -> bool:
 
 
 def raw_apply(function: Any) -> Callable[..., Any]:
-    """`function.apply` without the Python wrapper, which only serves torch.func."""
+    """`function.apply` without the Python wrapper, which only serves torch.func.
+
+    The function's nodes also lose theirs, which only chooses between `backward` and `vjp`.
+    """
+    if hasattr(function, "_backward_cls"):
+        function._backward_cls.apply = function.backward
     base = _find("_C._FunctionBase", torch.autograd.Function)
     return base.__dict__["apply"].__get__(None, function)
 

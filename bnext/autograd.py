@@ -8,9 +8,8 @@ from torch.compiler import is_dynamo_compiling
 
 from . import _native, _private, gradients
 from ._private import has_storage, is_observed, keeps_graph
-from .activations import CODES, Activation, resolve
+from .activations import CODES, resolve
 from .layout import is_standard
-from .sync import Gather
 
 
 class BatchNormFunction(torch.autograd.Function):
@@ -31,19 +30,13 @@ class BatchNormFunction(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float | None = 0.1,
-        eps: float = 1e-5,
-        activation: Activation = None,
-        residual: Tensor | None = None,
-        mask: Tensor | None = None,
-        counter: Tensor | None = None,
-        gather: Gather | None = None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        constants: tuple[Any, ...],
     ) -> Tensor:
+        # Autograd spends time on each argument, so those without a gradient come as one.
+        mean, variance, training, momentum, eps, activation, mask, counter, gather = constants
         if activation is None:
             code, parameter, residual_to_save = 0, 1.0, None
         else:
@@ -53,8 +46,8 @@ class BatchNormFunction(torch.autograd.Function):
         # The order of the gates is that of x, which backward must be able to reproduce.
         keep = 2 if residual_to_save is not None and is_standard(x) else 1
         y, stats, gates = _native.kernels.forward(
-            x, weight, bias, residual, mask, running_mean, running_var, counter, training,
-            momentum, eps, code, parameter, keep, gather,
+            x, weight, bias, residual, mask, mean, variance, counter, training, momentum, eps,
+            code, parameter, keep, gather,
         )  # fmt: skip
         strides = None
         if gates is not None:
@@ -71,24 +64,23 @@ class BatchNormFunction(torch.autograd.Function):
         bias, stats, training, code, parameter, eps, gather, strides = ctx.state
         if strides is not None and x.stride() != strides:  # a saved-tensor hook changed them
             x = x.new_empty_strided(x.shape, strides).copy_(x)
-        needs = ctx.needs_input_grad
-        need_residual = len(needs) > 9 and needs[9]
+        need_x, need_weight, need_bias, need_residual, _ = ctx.needs_input_grad
         if is_grad_enabled() or is_observed() or type(grad) is not Tensor or not has_storage(grad):
             saved = gradients.Saved(
                 x, weight, bias, residual, mask, stats, gates, training, code, parameter
             )
             dx, dweight, dbias, dresidual = gradients.backward(
-                grad, saved, eps, (needs[0], needs[3], needs[4], need_residual), gather
+                grad, saved, eps, (need_x, need_weight, need_bias, need_residual), gather
             )
         else:
             dx, dweight, dbias, dresidual = _native.kernels.backward(
                 grad, x, weight, bias, residual, mask, stats, gates, training, code, parameter,
-                needs[0], needs[3], needs[4], need_residual, gather,
+                need_x, need_weight, need_bias, need_residual, gather,
             )  # fmt: skip
         # Autograd frees only what was saved, and a training loop may keep every step's loss.
         if not is_dynamo_compiling() and not keeps_graph():
             ctx.state = None
-        return dx, None, None, dweight, dbias, None, None, None, None, dresidual, None, None, None
+        return dx, dweight, dbias, dresidual, None
 
 
 run_kernels = _private.raw_apply(BatchNormFunction)

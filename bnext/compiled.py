@@ -60,8 +60,9 @@ ops.library.define(
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 ops.library.impl("batch_norm", _expand, "CompositeImplicitAutograd")
+_operator = torch.ops.bnext.batch_norm.default  # looked up here, or each step would be a guard
 
 
 def normalize(*fields: Any) -> Tensor:
     """Takes the fields of a Call, whose tensors are plain and on the CPU or CUDA."""
-    return torch.ops.bnext.batch_norm(*fields, forced_route, REVISION)
+    return _operator(*fields, forced_route, REVISION)

@@ -27,6 +27,8 @@ class BatchNormAct(nn.Module):
         super().__init__()
         if not isinstance(bn, nn.Module):
             raise TypeError(f"bn is {bn!r}, expected a layer such as bnext.BatchNorm2d(64)")
+        if not isinstance(act, nn.Module | str | None):
+            raise TypeError(f"act is {act!r}, expected a module or a name, such as nn.ReLU()")
         self.bn = bn
         self.act = as_module(act)
 

@@ -4,17 +4,16 @@ import warnings
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from . import _native, _private, compiled, fallback, formula, ops
-from ._private import is_observed, is_recomputing
+from ._private import is_observed, is_recomputing, is_recording, is_transformed
 from .activations import CODES, Activation, resolve
 from .autograd import run_kernels
 from .call import Call, check, check_numbers, residual_fuses
 from .fallback import Context
 from .sync import Gather
-
-_PLAIN = frozenset({Tensor, Parameter, type(None)})
 
 
 def normalize(
@@ -36,8 +35,12 @@ def normalize(
     failure = None
     plain = (
         (type(x) is Tensor or type(x) is Parameter)
-        and {type(mean), type(variance), type(weight), type(bias), type(residual), type(mask)}
-        <= _PLAIN
+        and (type(weight) is Parameter or weight is None or type(weight) is Tensor)
+        and (type(bias) is Parameter or bias is None or type(bias) is Tensor)
+        and (type(mean) is Tensor or mean is None or type(mean) is Parameter)
+        and (type(variance) is Tensor or variance is None or type(variance) is Parameter)
+        and (residual is None or type(residual) is Tensor or type(residual) is Parameter)
+        and (mask is None or type(mask) is Tensor or type(mask) is Parameter)
         and (x.is_cpu or x.is_cuda)
     )
     if plain and not is_observed():
@@ -51,8 +54,8 @@ def normalize(
                 or (residual is not None and residual.requires_grad)
             ):
                 return run_kernels(
-                    x, mean, variance, weight, bias, batch_stats, momentum, eps, activation,
-                    residual, mask, counter, gather,
+                    x, weight, bias, residual,
+                    (mean, variance, batch_stats, momentum, eps, activation, mask, counter, gather),
                 )  # fmt: skip
             name, parameter = resolve(activation)
             return _native.kernels.forward(
@@ -72,10 +75,10 @@ def normalize(
     )  # fmt: skip
     if failure is not None:
         return _recover(Call(*fields), gather, failure)
-    if _private.is_recording():
+    if is_recording():
         return _record(Call(*fields), gather)
-    plain = plain and not _private.is_transformed()
-    compiling = torch.compiler.is_dynamo_compiling()
+    plain = plain and not is_transformed()
+    compiling = is_dynamo_compiling()
     if plain and compiling:
         return compiled.normalize(*fields)
     call = Call(*fields)

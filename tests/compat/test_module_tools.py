@@ -129,3 +129,17 @@ def test_a_counter_that_the_kernels_cannot_write(device, counter, compiled):
     for _ in range(2):
         x = images(device)
         assert_same(step(ours, x, run=run), step(stock, x))
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_an_old_backward_hook_sees_stocks_gradients(device):
+    ours, stock = twins(device)
+    for model in (ours, stock):
+        model.plain.register_backward_hook(lambda _, grads, __: (2 * grads[0], grads[1], -grads[2]))
+    x = images(device)
+    assert_same(step(ours, x), step(stock, x))
+
+
+def test_a_container_takes_only_a_module_or_a_name():
+    with pytest.raises(TypeError, match="expected a module or a name"):
+        bnext.BatchNormAct(bnext.BatchNorm2d(3), ("leaky_relu", 0.2))
