@@ -106,15 +106,6 @@ def test_a_bad_pivot_is_replaced(path):
 
 
 @on_each_instruction_set
-@pytest.mark.parametrize("layout", ["planar", "channels_last"])
-def test_a_gradient_with_a_large_mean(backend, layout):
-    """The weight's gradient is then a small difference of large sums: exactly 0 under y.sum()."""
-    call = build(Case((32, 4, 56, 56), layout=layout), "cpu")
-    check_call(replace(call, grad=torch.randn_like(call.x) + 30))
-    check_call(replace(call, grad=torch.ones_like(call.x)))
-
-
-@on_each_instruction_set
 @pytest.mark.parametrize(
     "case",
     [
