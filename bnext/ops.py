@@ -17,18 +17,21 @@ from .layout import empty_output
 
 ROWS = {name: row for row, name in enumerate(_native.kernels.STATS)}
 
+# The kernels take any strides, so a compiler may keep the layout that suits its convolutions.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+
 library = torch.library.Library("bnext", "DEF")
 library.define(
     "forward(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, "
     "Tensor? running_mean, Tensor? running_var, float eps, int activation, float parameter) "
     "-> (Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+    tags=_TAGS,
 )
 library.define(
     "backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, "
     "Tensor stats, Tensor? gates, bool batch_stats, int activation, float parameter, "
     "bool[4] needs) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+    tags=_TAGS,
 )
 # It takes no tensor, so that a compiler merges the calls of all the layers in a graph.
 library.define("is_first_pass(Device device) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
