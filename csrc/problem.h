@@ -75,7 +75,7 @@ enum StatsRow {
 inline constexpr const char* stats_names[] = {"mean_hi", "scale",   "shift",
                                               "mean_lo", "inv_std", "count"};
 inline constexpr int forward_partial_rows = 4;
-inline constexpr int backward_partial_rows = 2;
+inline constexpr int backward_partial_rows = 3;
 
 // A synchronised layer calls the back end twice, with a collective in between.
 enum class Stage : uint8_t {

@@ -1,6 +1,7 @@
 """Inputs on which a careless batch norm, stock's included, is silently wrong."""
 
 import functools
+from dataclasses import replace
 from itertools import permutations, product
 
 import pytest
@@ -224,3 +225,11 @@ def test_the_same_bits_on_every_run_and_thread_count(backend, case, request):
         runs.append(run(call))
     for other, name in product(runs[1:], runs[0]):
         assert torch.equal(other[name], runs[0][name]), name
+
+
+@pytest.mark.parametrize("layout", ["planar", "channels_last"])
+def test_a_gradient_with_a_large_mean(backend, layout):
+    """The weight's gradient is then a small difference of large sums: exactly 0 under y.sum()."""
+    call = build(Case((32, 4, 56, 56), layout=layout), backend.device)
+    check_call(replace(call, grad=torch.randn_like(call.x) + 30))
+    check_call(replace(call, grad=torch.ones_like(call.x)))

@@ -69,11 +69,9 @@ class BackwardJob {
   bool recentre(const Table<Real>&) const { return false; }
 
   void finalize(const Table<Real>& table) const {
-    // The gradient's mean multiplies any error in the mean of x by the count. Taking that mean from
-    // the very offsets that were summed cancels it.
     if (problem_.batch_stats && problem_.stage == Stage::whole) {
       table.for_each_column([](Column column) {
-        column.set(row_mean_lo, column[row_sums + 2] / at_least(column[row_count], splat<F>(1)));
+        column.set(row_mean_lo, summed_mean_lo(get_stats(column), get_sums(column)));
       });
     }
     table.for_each_column([](Column column) {
@@ -98,7 +96,7 @@ class BackwardJob {
             column[row_count]};
   }
   static BNEXT_INLINE GradSums<F> get_sums(Column column, int row = row_sums) {
-    return {column[row], column[row + 1]};
+    return {column[row], column[row + 1], column[row + 2]};
   }
 
   static void make_corrections(const Table<Real>& table) {

@@ -126,7 +126,6 @@ void backward(const Operands& given_operands, const Tile& given_tile) {
       intercept = strand.coefficient(row_intercept);
     }
     GradSums<F> low{}, high{};
-    Pack<Real> offsets{};
     strand.for_each_step([&](const auto& step) BNEXT_INLINE_LAMBDA {
       Pack<Real> g = step.read(operands.grad), x{};
       if (recomputes || with(with_sums | with_correction)) x = step.read(operands.x);
@@ -144,7 +143,6 @@ void backward(const Operands& given_operands, const Tile& given_tile) {
         if (blanks) offset = keep(valid, offset);
         low.add(g.low, offset.low);
         high.add(g.high, offset.high);
-        offsets = {offsets.low + offset.low, offsets.high + offset.high};
       }
       if (with(with_grad_residual)) step.write(operands.grad_residual, g);
       if (with(with_grad_x)) {
@@ -162,7 +160,7 @@ void backward(const Operands& given_operands, const Tile& given_tile) {
     if (with(with_sums)) {
       strand.add_to_sums(0, {low.grad, high.grad});
       strand.add_to_sums(1, {low.grad_offset, high.grad_offset});
-      strand.add_to_sums(2, offsets);
+      strand.add_to_sums(2, {low.offsets, high.offsets});
     }
   });
 }

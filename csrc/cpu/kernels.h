@@ -67,7 +67,7 @@ BNEXT_INLINE bool is_smooth(Activation activation) {
          activation.kind != ActivationKind::hardswish;
 }
 
-inline constexpr int moment_sums = 2, gradient_sums = 3, most_sums = 3;
+inline constexpr int moment_sums = 2, gradient_sums = backward_partial_rows, most_sums = 3;
 
 using Kernel = void (*)(const Operands&, const Tile&);
 
@@ -76,7 +76,7 @@ Kernel moments_kernel(DType dtype, const Operands& operands);
 // Writes y.
 Kernel forward_kernel(DType dtype, const Operands& operands);
 // Takes the gradient back through the activation, then writes gradients, or sums the fields of
-// GradSums and x - mean_hi, or both.
+// GradSums, or both.
 Kernel backward_kernel(DType dtype, const Operands& operands);
 
 }  // namespace bnext::BNEXT_TARGET

@@ -51,8 +51,10 @@ struct BackwardPass : Pass<dtype, variant> {
   }
 
   // Every member of the team computes the coefficients. The one that `leads` writes the results.
-  BNEXT_DEVICE ForMap finalize(int64_t channel, const Channel& stats, const Partial& total,
+  BNEXT_DEVICE ForMap finalize(int64_t channel, Channel stats, const Partial& total,
                                bool leads) const {
+    if (problem.batch_stats && problem.stage == Stage::whole)
+      stats.mean_lo = summed_mean_lo(stats, total);
     if (leads && problem.stage != Stage::apply) {
       Elements::write(problem.grad_weight, channel, weight_gradient(stats, total));
       Elements::write(problem.grad_bias, channel, total.grad);

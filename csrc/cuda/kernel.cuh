@@ -13,7 +13,7 @@ template <class Pass>
 class SlabWork {
   using Partial = typename Pass::Partial;
   // Aligned for the widest load.
-  struct alignas(sizeof(Partial) < pack_bytes ? sizeof(Partial) : pack_bytes) Published {
+  struct alignas(sizeof(Partial) % pack_bytes ? alignof(Partial) : pack_bytes) Published {
     Partial partial;
   };
   using Tile = typename Pass::Tile;

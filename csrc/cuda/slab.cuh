@@ -143,16 +143,29 @@ class Slab {
     return high_bits * 0x00204081 >> 28;
   }
 
-  BNEXT_DEVICE uint32_t mask_lanes(const Spot& spot) const {
+  // Of a lane that belongs to the slab, or of any lane if the slab has one channel.
+  BNEXT_DEVICE int64_t mask_index(const Spot& spot, int lane) const {
     const Tiling& tiling = launch_.plan.tiling;
     const int64_t inner = problem_.shape.inner, row_start = spot.row * (tiling.fold * inner);
-    if (inner == 1 && tiling.fold == 1) return problem_.mask[spot.row] ? Elements::all_lanes : 0;
+    if (tiling.slab_channels == 1) return row_start + spot.in_run + lane;
+    const uint32_t in_run = spot.in_run + lane, plane = launch_.by_inner.quotient(in_run);
+    return row_start + (launch_.by_slab_channels.quotient(plane) * launch_.by_inner.value +
+                        launch_.by_inner.remainder(in_run));
+  }
 
+  BNEXT_DEVICE uint32_t mask_lanes(const Spot& spot) const {
+    const Tiling& tiling = launch_.plan.tiling;
+    if (problem_.shape.inner == 1 && tiling.fold == 1) {
+      return problem_.mask[spot.row] ? Elements::all_lanes : 0;
+    }
+    const bool in_one_plane =
+        tiling.slab_channels == 1 ||
+        (spot.in_run >= 0 &&
+         launch_.by_inner.remainder(spot.in_run) + lanes <= launch_.by_inner.value);
     constexpr int words_needed = (lanes + 6) / 4;
-    const bool consecutive = tiling.slab_channels == 1;
-    const int64_t first = row_start + spot.in_run;
+    const int64_t first = in_one_plane ? mask_index(spot, 0) : 0;
     uint32_t flags = 0;
-    if (consecutive && first >= 4 && first + 4 * words_needed <= problem_.shape.per_channel()) {
+    if (first >= 4 && first + 4 * words_needed <= problem_.shape.per_channel()) {
       // Aligned words that cover the lanes' bytes.
       const uint32_t skew = reinterpret_cast<uintptr_t>(problem_.mask + first) % 4;
       const auto* words = reinterpret_cast<const uint32_t*>(problem_.mask + first - skew);
@@ -160,16 +173,10 @@ class Slab {
       for (int word = 0; word < words_needed; ++word) flags |= byte_flags(words[word]) << 4 * word;
       return flags >> skew;
     }
-    BNEXT_UNROLL
+    BNEXT_NO_UNROLL
     for (int lane = 0; lane < lanes; ++lane) {
-      if (!(spot.lanes >> lane & 1)) continue;
-      const uint32_t in_run = spot.in_run + lane, plane = launch_.by_inner.quotient(in_run);
-      const int64_t at =
-          consecutive
-              ? first + lane
-              : row_start + (launch_.by_slab_channels.quotient(plane) - int64_t(plane)) * inner +
-                    in_run;
-      flags |= uint32_t(problem_.mask[at] != 0) << lane;
+      if (spot.lanes >> lane & 1)
+        flags |= uint32_t(problem_.mask[mask_index(spot, lane)] != 0) << lane;
     }
     return flags;
   }

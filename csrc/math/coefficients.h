@@ -37,7 +37,12 @@ BNEXT_INLINE Distribution<F> batch_distribution(const Moments<F>& centred) {
   const F count = at_least(centred.count, splat<F>(1));
   const F mean_lo = centred.sum / count;
   const F variance = centred.squares / count - mean_lo * mean_lo;
-  return {centred.count, centred.pivot, mean_lo, at_least(variance, F{}) + (variance - variance)};
+  const F checked = at_least(variance, F{}) + (variance - variance);
+  // mean_hi gives up the bits that x - mean_hi would round away, the same way for every x. Summed
+  // over a batch, that bias would spoil the weight's gradient.
+  const F coarse = square_root(checked) * splat<F>(48);
+  const F mean_hi = (centred.pivot + coarse) - coarse;
+  return {centred.count, mean_hi, mean_lo + (centred.pivot - mean_hi), checked};
 }
 
 template <class F>
@@ -74,6 +79,13 @@ BNEXT_INLINE void update_running(const Distribution<F>& batch, F momentum, F lar
                       (-new_mean <= largest) & (new_variance <= largest);
   mean = usable ? new_mean : mean;
   variance = usable ? new_variance : variance;
+}
+
+// The gradient's mean multiplies any error in the mean of x by the count. Taking that mean from the
+// very offsets that were summed cancels it. `sums` must cover the whole batch.
+template <class F>
+BNEXT_INLINE F summed_mean_lo(const Stats<F>& stats, const GradSums<F>& sums) {
+  return sums.offsets / at_least(stats.count, splat<F>(1));
 }
 
 // The bias's gradient is sums.grad.

@@ -58,13 +58,14 @@ BNEXT_INLINE Moments<F> merge(const Moments<F> (&parts)[N]) {
   return total.centred();
 }
 
-// Sums of the gradient g before the activation, and of g * (x - mean_hi).
+// Sums of the gradient g before the activation, of g * (x - mean_hi), and of x - mean_hi.
 template <class F>
 struct GradSums {
-  F grad, grad_offset;
+  F grad, grad_offset, offsets;
 
   BNEXT_INLINE void add(F g, F offset) {
     grad += g;
+    offsets += offset;
     grad_offset = mul_add(g, offset, grad_offset);
   }
 };
@@ -76,6 +77,7 @@ BNEXT_INLINE GradSums<F> merge(const GradSums<F> (&parts)[N]) {
   for (int i = 1; i < N; ++i) {
     total.grad += parts[i].grad;
     total.grad_offset += parts[i].grad_offset;
+    total.offsets += parts[i].offsets;
   }
   return total;
 }
