@@ -80,7 +80,7 @@ inline constexpr int backward_partial_rows = 3;
 // A synchronised layer calls the back end twice, with a collective in between.
 enum class Stage : uint8_t {
   whole,
-  reduce,  // write this rank's partial; backward also writes the parameters' gradients
+  reduce,  // write this rank's partial, and nothing else
   apply,   // merge the partials of `ranks` ranks in order, then finalize and map
 };
 
@@ -99,6 +99,7 @@ struct Problem {
   Stage stage;
   void* partials;  // (ranks, partial rows, channels), outside Stage::whole
   int64_t ranks;
+  const void* own_partial;  // in Stage::apply: this rank's, for the parameters' gradients
 };
 
 struct Forward : Problem {

@@ -163,9 +163,9 @@ def test_a_malformed_gather_is_refused(backend, spoil):
 
 
 def test_a_gradient_with_a_large_mean_across_ranks(backend):
-    """Rounding in x - mean must not be biased: the gradient's mean would multiply the bias."""
+    """The gradient's mean multiplies any error in the mean of x by the count."""
     call = build(Case((32, 4, 56, 56)), backend.device)
-    call = replace(call, grad=torch.randn_like(call.x) + 3)
+    call = replace(call, grad=torch.randn_like(call.x) + 30)
     ranks = split(backend.native, call, (20, 12))
     together([rank.forward for rank in ranks])
     total = sum(gradients[1] for gradients in together([rank.backward for rank in ranks]))

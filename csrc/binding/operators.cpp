@@ -54,6 +54,7 @@ struct Call {
     const Tensor all = Tensor::read(gather(local.object()));
     require(all && all.rank() == 3 && all.size(0) > 0, "gather gave no partials");
     problem.stage = Stage::apply;
+    problem.own_partial = layout.table(Tensor::write(local.object()), {partial_rows, channels});
     problem.ranks = all.size(0);
     problem.partials = layout.table(all, {problem.ranks, partial_rows, channels});
     device.run(problem);

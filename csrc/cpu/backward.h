@@ -47,42 +47,38 @@ class BackwardJob {
     if (outputs && !one_pass) map = make_pass(operands, outputs);
   }
 
-  void prepare(const Table<Real>& table, bool) const {
+  void prepare(const Table<Real>& table, bool publishes) const {
     for (int row = 0; row < stats_rows; ++row) {
       table.read(row, row_of<Real>(problem_, problem_.stats, row));
     }
-    if (problem_.stage != Stage::apply || !corrects()) return;
-    for (int64_t rank = 0; rank < problem_.ranks; ++rank) {
-      for (int field = 0; field < backward_partial_rows; ++field) {
-        table.read((rank == 0 ? row_sums : row_spare) + field, partial(rank, field));
-      }
-      if (rank == 0) continue;
+    if (problem_.stage != Stage::apply) return;
+    read_sums(table, row_sums, problem_.partials, 0);
+    for (int64_t rank = 1; rank < problem_.ranks; ++rank) {
+      read_sums(table, row_spare, problem_.partials, rank);
       table.for_each_column([](Column column) {
         const GradSums<F> total = merge(get_sums(column), get_sums(column, row_spare));
         column.set(row_sums, total.grad);
         column.set(row_sums + 1, total.grad_offset);
+        column.set(row_sums + 2, total.offsets);
       });
     }
-    make_corrections(table);
+    use_totals(table);
+    if (!publishes) return;
+    read_sums(table, row_sums, problem_.own_partial, 0);
+    write_parameter_gradients(table);
   }
 
   bool recentre(const Table<Real>&) const { return false; }
 
   void finalize(const Table<Real>& table) const {
-    if (problem_.batch_stats && problem_.stage == Stage::whole) {
-      table.for_each_column([](Column column) {
-        column.set(row_mean_lo, summed_mean_lo(get_stats(column), get_sums(column)));
-      });
+    if (problem_.stage == Stage::reduce) {
+      for (int field = 0; field < backward_partial_rows; ++field) {
+        table.write(row_sums + field, row_of<Real>(problem_, problem_.partials, field));
+      }
+      return;
     }
-    table.for_each_column([](Column column) {
-      column.set(row_spare, weight_gradient(get_stats(column), get_sums(column)));
-    });
-    table.write(row_spare, problem_.grad_weight);
-    table.write(row_sums, problem_.grad_bias);
-    if (corrects()) make_corrections(table);
-    for (int field = 0; problem_.stage == Stage::reduce && field < backward_partial_rows; ++field) {
-      table.write(row_sums + field, partial(0, field));
-    }
+    use_totals(table);
+    write_parameter_gradients(table);
   }
 
  private:
@@ -99,12 +95,30 @@ class BackwardJob {
     return {column[row], column[row + 1], column[row + 2]};
   }
 
-  static void make_corrections(const Table<Real>& table) {
+  void read_sums(const Table<Real>& table, int row, const void* partials, int64_t rank) const {
+    for (int field = 0; field < backward_partial_rows; ++field) {
+      table.read(row + field, row_of<Real>(problem_, const_cast<void*>(partials),
+                                           rank * backward_partial_rows + field));
+    }
+  }
+
+  // Given the sums over the whole batch.
+  void use_totals(const Table<Real>& table) const {
+    if (!problem_.batch_stats) return;
     table.for_each_column([](Column column) {
+      column.set(row_mean_lo, summed_mean_lo(get_stats(column), get_sums(column)));
       const Correction<F> correction = make_correction(get_stats(column), get_sums(column));
       column.set(row_slope, correction.slope);
       column.set(row_intercept, correction.intercept);
     });
+  }
+
+  void write_parameter_gradients(const Table<Real>& table) const {
+    table.for_each_column([](Column column) {
+      column.set(row_spare, weight_gradient(get_stats(column), get_sums(column)));
+    });
+    table.write(row_spare, problem_.grad_weight);
+    table.write(row_sums, problem_.grad_bias);
   }
 
   Pass make_pass(Operands operands, unsigned features) const {
@@ -112,12 +126,6 @@ class BackwardJob {
     return {backward_kernel(problem_.dtype, operands), operands,
             affine_rows | (features & with_correction ? correction_rows : 0),
             features & with_sums ? gradient_sums : 0};
-  }
-
-  bool corrects() const { return map.operands.features & with_correction; }
-
-  ChannelVector partial(int64_t rank, int field) const {
-    return row_of<Real>(problem_, problem_.partials, rank * backward_partial_rows + field);
   }
 
   const Backward& problem_;

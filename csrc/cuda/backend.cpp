@@ -165,7 +165,7 @@ bool execute(const Direction& problem, const Job& job, const Plan& plan, Context
 template <class Direction>
 void plan_and_execute(const Direction& problem, Context& context) {
   Job job = make_job(problem);
-  if (!job.reduces && !job.maps) return;
+  if (!job.reduces && !job.maps && problem.stage == Stage::whole) return;
   Plan plan = plan_for(job, context.device);
   // A grid that needs every SM would wait for the collective that it should overlap.
   if (plan.schedule == Schedule::grid && context.shares_device()) {

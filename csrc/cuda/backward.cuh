@@ -53,14 +53,18 @@ struct BackwardPass : Pass<dtype, variant> {
   // Every member of the team computes the coefficients. The one that `leads` writes the results.
   BNEXT_DEVICE ForMap finalize(int64_t channel, Channel stats, const Partial& total,
                                bool leads) const {
-    if (problem.batch_stats && problem.stage == Stage::whole)
-      stats.mean_lo = summed_mean_lo(stats, total);
-    if (leads && problem.stage != Stage::apply) {
-      Elements::write(problem.grad_weight, channel, weight_gradient(stats, total));
-      Elements::write(problem.grad_bias, channel, total.grad);
+    using Partials = Column<Partial, Real>;
+    const int64_t channels = problem.shape.channels;
+    if (problem.stage == Stage::reduce) {
+      if (leads) Partials::write(total, problem.partials, channels, channel);
+      return {};
     }
-    if (leads && problem.stage == Stage::reduce) {
-      Column<Partial, Real>::write(total, problem.partials, problem.shape.channels, channel);
+    if (problem.batch_stats) stats.mean_lo = summed_mean_lo(stats, total);
+    if (leads) {
+      const Partial own =
+          problem.own_partial ? Partials::read(problem.own_partial, channels, channel) : total;
+      Elements::write(problem.grad_weight, channel, weight_gradient(stats, own));
+      Elements::write(problem.grad_bias, channel, own.grad);
     }
     return {stats.affine, make_correction(stats, total)};
   }
