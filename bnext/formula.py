@@ -33,6 +33,12 @@ def _widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def _read_buffer(buffer: Tensor, dtype: torch.dtype) -> Tensor:
+    """A trace takes a cast that does nothing for the buffer itself. TorchScript's fuser then makes
+    it a new tensor, and later writes to the buffer are lost."""
+    return buffer if buffer.dtype == dtype else buffer.to(dtype)
+
+
 def _along_channels(vector: Tensor, x: Tensor) -> Tensor:
     return vector.reshape([vector.size(0)] + [1] * (x.dim() - 2))
 
@@ -123,7 +129,9 @@ def with_running_statistics(call: Call) -> Tensor:
     assert mean is not None and variance is not None
     dtype = torch.promote_types(call.x.dtype, torch.float32)
     # The buffers may change before backward. A compiler would drop a clone, but it keeps a stack.
-    copies = torch.stack([mean.to(dtype), torch.rsqrt(variance.to(dtype) + call.eps)])
+    copies = torch.stack(
+        [_read_buffer(mean, dtype), torch.rsqrt(_read_buffer(variance, dtype) + call.eps)]
+    )
     return transform(call, copies[0], None, copies[1])
 
 
@@ -140,8 +148,10 @@ def updated_state(call: Call, moments: Moments, counts: Tensor) -> list[tuple[Te
             share = 1 / (counter.reshape([]).to(unbiased) + 1)
         else:
             share = torch.ones_like(moments.values) * momentum
-        new_mean = (share * batch_mean + (1 - share) * mean.to(share.dtype)).to(mean.dtype)
-        new_variance = share * unbiased + (1 - share) * variance.to(share.dtype)
+        new_mean = (share * batch_mean + (1 - share) * _read_buffer(mean, share.dtype)).to(
+            mean.dtype
+        )
+        new_variance = share * unbiased + (1 - share) * _read_buffer(variance, share.dtype)
         new_variance = new_variance.to(variance.dtype)
         # One overflowed batch must not spoil a channel's running statistics for good.
         usable = counts & torch.isfinite(new_mean) & torch.isfinite(new_variance)

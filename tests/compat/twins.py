@@ -71,8 +71,8 @@ def step(model, x, *rest, run=None):
     return {"y": y.detach(), "x.grad": x.grad, "gradients": gradients, "state": state}
 
 
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-8)
+def assert_same(actual, expected, tolerance=1e-8):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
 def grad_fn_names(tensor):
