@@ -1,6 +1,6 @@
 """Time the CUDA kernels under many forced plans, and show how far the planner is from the best.
 
-This is the data to fit csrc/cuda/cost.cpp to. It calls the compiled module directly.
+csrc/cuda/cost.cpp is fitted to this data. It calls the compiled module directly.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from bnext.benchmark.workload import DTYPES
 Shape = tuple[int, int, int]  # outer, channels, inner
 Forced = tuple[Any, int, int, int, int, int, int]  # the arguments of force_cuda_plan
 
-AUTO: Forced = ("any", 0, 0, 0, 0, -1, -1)
+AUTO: Forced = ("auto", 0, 0, 0, 0, -1, -1)
 RELU = kernels.ACTIVATIONS.index("relu")
 ARENA_BYTES = 1 << 30
 CALLS = ("forward", "backward", "add forward", "add backward", "eval")
@@ -110,6 +110,9 @@ def sweep(shape: Shape, arenas: list[Tensor], call: str) -> list[dict[str, Any]]
         if forced[1] not in steps:  # the gates' order follows the slab's width
             steps[forced[1]] = make_call(shape, arenas, call)
         step = steps[forced[1]]
+        if forced is AUTO:  # the first would otherwise pay for the allocations
+            _ = [step() for _ in range(repeats + 1)]
+            del _
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         outputs = []
         if total < 120e6:  # let the host get ahead, and leave L2 full of unwritten results

@@ -94,7 +94,7 @@ def parse_arguments() -> argparse.Namespace:
     option("--compiled-sample", type=int, metavar="N", help="compile only N of the cases")
     option("--warm-cache", type=int, metavar="PROCESSES", help="only fill torch.compile's cache")
     option("--isa", choices=_native.kernels.instruction_sets(), help="for bnext and for stock")
-    option("--plan", choices=["any", "block", "cluster", "grid", "stream"], help="on CUDA")
+    option("--plan", choices=["block", "cluster", "grid", "stream"], help="on CUDA")
     option("--threads", type=int, default=torch.get_num_threads())
     option("--seconds", type=float, help="of wall timing per case (default: 0.2, or 0.02 on CUDA)")
     option("--memory", action="store_true", help="measure peak memory too")

@@ -14,9 +14,8 @@ from torch import Tensor
 from . import _native, fallback, ops
 from .call import Call, check, needs_grad
 
-# Below this many elements, calling an operator from generated code costs more than it saves. A
-# device that is not listed gets generated code, which makes the same passes as stock's.
-FEWEST_ELEMENTS = {"cpu": 1 << 12}
+# Below this many elements, calling an operator from generated code costs more than it saves.
+FEWEST_ELEMENTS = {"cpu": 1 << 12, "cuda": 1 << 23}
 
 forced_route = ""
 """"ops" or "formula" overrides `prefers_operators`, for tests and benchmarks."""
@@ -27,8 +26,8 @@ def prefers_operators(x: Tensor) -> bool:
 
     benchmarks/compile.py times both. A dynamic size counts as large, which needs no guard.
     """
-    elements, fewest = x.numel(), FEWEST_ELEMENTS.get(x.device.type)
-    return fewest is not None and (not isinstance(elements, int) or elements >= fewest)
+    elements = x.numel()
+    return not isinstance(elements, int) or elements >= FEWEST_ELEMENTS[x.device.type]
 
 
 def _revision() -> str:

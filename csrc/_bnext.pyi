@@ -115,7 +115,7 @@ def cpu_plan(
     """The plan of a plain CPU forward. "shares" has each worker's channel range, then row range."""
 
 def force_cuda_plan(
-    schedule: Literal["auto", "any", "block", "cluster", "grid", "stream"] = "auto",
+    schedule: Literal["auto", "block", "cluster", "grid", "stream"] = "auto",
     slab_channels: int = 0,
     team: int = 0,
     threads: int = 0,
@@ -123,10 +123,7 @@ def force_cuda_plan(
     lookahead: int = -1,
     passing_stores: int = -1,
 ) -> None:
-    """Override the planner, for tests and tuning. Values are clamped to what the device can run.
-
-    "auto" chooses between block and stream, and "any" among all four. See csrc/cuda/plan.h.
-    """
+    """Override the planner, for tests and tuning. Values are clamped to what the device can run."""
 
 def cuda_plan(
     outer: int,

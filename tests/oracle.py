@@ -12,6 +12,12 @@ TOLERANCES = {
     torch.bfloat16: 2**-6,
 }
 
+
+def _hardswish(z):
+    """On CUDA, torch's own multiplies by a float32 1/6 even in float64."""
+    return z * torch.nn.functional.relu6(z + 3) / 6
+
+
 # What bnext is given, the torch module that it must equal, and where the slope jumps.
 ACTIVATIONS = {
     None: (None, nn.Identity(), ()),
@@ -20,7 +26,7 @@ ACTIVATIONS = {
     "leaky_relu": ("leaky_relu", nn.LeakyReLU(), (0,)),
     "elu": ("elu", nn.ELU(), ()),
     "silu": ("silu", nn.SiLU(), ()),
-    "hardswish": ("hardswish", nn.Hardswish(), (-3, 3)),
+    "hardswish": ("hardswish", _hardswish, (-3, 3)),
     "gelu": ("gelu", nn.GELU(), ()),
     "sigmoid": ("sigmoid", nn.Sigmoid(), ()),
     "tanh": ("tanh", nn.Tanh(), ()),

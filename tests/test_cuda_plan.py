@@ -16,7 +16,7 @@ CARDS = {
 sizes = st.one_of(st.integers(1, 70), st.sampled_from([64, 196, 1001, 2048, 3136, 100_000]))
 
 
-@pytest.fixture(params=[*PLANS, "any"])
+@pytest.fixture(params=PLANS)
 def schedule(request):
     INSTALLED.force_cuda_plan(request.param)
     yield request.param
@@ -47,9 +47,7 @@ def test_a_plan_fits_its_card_and_covers_its_input(
     else:
         assert plan["teams"] == plan["slabs"]
         assert plan["team"] <= {"block": 1, "cluster": largest_cluster}.get(plan["schedule"], 2**14)
-    if schedule == "auto":
-        assert plan["schedule"] in ("block", "stream")
-    elif schedule != "any":
+    if schedule != "auto":
         impossible = schedule == "cluster" and largest_cluster == 1
         assert plan["schedule"] == ("stream" if impossible else schedule)
 
@@ -70,8 +68,7 @@ def test_both_directions_agree_on_the_order_of_the_gates(card, outer, channels, 
 @pytest.mark.parametrize(
     "shape", [(64, 256, 3136), (200_704, 256, 1), (1, 1, 2**24), (2**23, 3, 1), (2, 8, 2**19)]
 )
-@pytest.mark.parametrize("schedule", ["auto", "any"], indirect=True)
-def test_a_large_input_uses_the_whole_card_and_little_workspace(card, shape, schedule):
+def test_a_large_input_uses_the_whole_card_and_little_workspace(card, shape):
     outer, channels, inner = shape
     for backward in False, True:
         plan = INSTALLED.cuda_plan(*shape, 2, backward, False, card)

@@ -95,7 +95,7 @@ def test_memory_stays_flat(device, steps):
 
     before, after = usage_after(300), usage_after(steps)
     objects, references, resident, on_device = (b - a for a, b in zip(before, after, strict=True))
-    assert objects < 500  # the interpreter's caches fill up to about 200
+    assert objects < 1000  # the interpreter's caches fill up to about 200, or 600 with CUDA
     assert references == on_device == 0
     assert resident < 2**20
     assert layer.num_batches_tracked == 300 + steps

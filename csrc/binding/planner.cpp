@@ -28,7 +28,7 @@ void force_plan(const std::string& schedule, int slab_channels, int team, int th
                 int lookahead, int passing_stores) {
   const auto& names = cuda::schedule_names;
   const auto found = std::find(std::begin(names), std::end(names), schedule);
-  if (found == std::end(names) && schedule != "auto" && schedule != "any") {
+  if (found == std::end(names) && schedule != "auto") {
     throw py::value_error("there is no schedule named " + schedule);
   }
   if (std::min({slab_channels, team, threads, slots}) < 0) {
@@ -36,8 +36,7 @@ void force_plan(const std::string& schedule, int slab_channels, int team, int th
   }
   std::optional<cuda::Schedule> named;
   if (found != std::end(names)) named = cuda::Schedule(found - names);
-  cuda::overrides = {schedule == "any", named, slab_channels, team,
-                     threads,           slots, lookahead,     passing_stores};
+  cuda::overrides = {named, slab_channels, team, threads, slots, lookahead, passing_stores};
 }
 
 py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int element_bytes,

@@ -49,7 +49,7 @@ Job make_job(const Backward& problem) {
 // Planning takes longer than a small layer does. The GIL guards the cache.
 Plan plan_for(const Job& job, int device) {
   constexpr size_t most_remembered = 4096;
-  using Key = std::array<int64_t, 19>;
+  using Key = std::array<int64_t, 18>;
   static std::map<Key, Plan> remembered;
   const Overrides& forced = overrides;
   const Key key = {job.shape.outer,
@@ -63,7 +63,6 @@ Plan plan_for(const Job& job, int device) {
                    job.side_bytes,
                    int(job.widest),
                    device,
-                   forced.any_schedule,
                    forced.schedule ? int(*forced.schedule) : -1,
                    forced.slab_channels,
                    forced.team,

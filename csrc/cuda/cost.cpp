@@ -1,5 +1,4 @@
-// Ranks the plans of one job. The constants are starting values, reasoned from the kernels'
-// instruction counts and not yet fitted: benchmarks/cuda_plans.py shows what they leave on a card.
+// Ranks the plans of one job. The constants are fitted to benchmarks/cuda_plans.py on an H100.
 #include <algorithm>
 #include <cmath>
 
@@ -10,15 +9,23 @@ namespace {
 
 // Costs are in units of the time that memory takes to move 16 KiB for every SM.
 constexpr double unit_bytes = 16 << 10;
-constexpr double step_cost = 0.27;      // a full SM's arithmetic on one pack per thread and tensor
-constexpr double block_cost = 2;        // its set-up and merges, per slab
-constexpr double finalize_latency = 2;  // from the last load to the first store
-constexpr double partial_latency = 3e-4;  // to collect one member's partial of one channel
+// A full SM's arithmetic on one pack per thread, forward and backward, and the factor for ragged
+// ones.
+constexpr double step_cost[] = {0.6, 1.0}, ragged_factor = 3.6;
+// Its set-up and merges per slab, with one channel and with several.
+constexpr double block_cost[] = {4.3, 8.2};
+// With under this share of its threads an SM waits on latency, and is no quicker.
+constexpr double least_share = 0.7;
+constexpr double finalize_latency = 2.5;    // from the last load to the first store
+constexpr double partial_latency = 8.6e-4;  // to collect one member's partial of one channel
 // By schedule: a barrier, or a second launch.
-constexpr double exchange_latency[] = {0, 1.4, 2.7, 4};
-// L2 keeps a copy in each of two partitions, and also holds the output.
-constexpr double usable_l2 = 0.4;
-constexpr double l2_read_cost = 0.4;  // against a read from memory
+constexpr double exchange_latency[] = {0, 3.7, 2.6, 8.3};
+// The part of a wait that other blocks on the same SM do not hide.
+constexpr double exposed_share = 0.62;
+// The part of L2 that serves a second read, for free.
+constexpr double usable_l2 = 0.16;
+// Short runs waste part of memory's bursts and pages: packs per run, whole and ragged.
+constexpr double run_waste[] = {1.3, 0.45};
 
 double blocks_at_once(const Limits& limits, const Plan& plan) {
   double room = plan.schedule == Schedule::grid ? plan.teams * plan.team
@@ -39,11 +46,10 @@ double memory_cost(const Job& job, const Limits& limits, const Plan& plan, doubl
   const double read_again = job.reduces && job.maps ? (1 - kept) * streams(job.backward) : 0;
   const double pending = read_again * bytes / (plan.schedule == Schedule::stream ? 1 : waves);
   const double in_l2 = std::min(1., usable_l2 * limits.l2_bytes / std::max(pending, 1.));
-  const double passes = streams(job.backward) + job.maps * (job.side_bytes ? 2 : 1) +
-                        read_again * (1 - in_l2 + in_l2 * l2_read_cost);
-  // Short runs waste part of memory's bursts and pages.
+  const double passes =
+      streams(job.backward) + job.maps * (job.side_bytes ? 2 : 1) + read_again * (1 - in_l2);
   const Tiling& tiling = plan.tiling;
-  const double waste = tiling.slabs == 1 ? 0 : (tiling.ragged ? 2. : 1.) / tiling.width;
+  const double waste = tiling.slabs == 1 ? 0 : run_waste[tiling.ragged] / tiling.width;
   return bytes * passes * (1 + waste) / (unit_bytes * limits.sm_count);
 }
 
@@ -54,10 +60,9 @@ double arithmetic_cost(const Job& job, const Limits& limits, const Plan& plan, d
   const double turns = plan.blocks_per_sm == 1 || plan.schedule == Schedule::grid
                            ? std::ceil(blocks / at_once) * per_sm
                            : std::ceil(blocks / at_once * per_sm);
-  // With under half its threads an SM waits on latency, and is no quicker.
-  const double share = std::max(double(plan.threads) / limits.max_threads, 0.5 / per_sm);
-  const double step = step_cost * (streams(job.backward) + 1) * (plan.tiling.ragged ? 2 : 1);
-  return turns * share * (plan.steps() * step + block_cost);
+  const double share = std::max(double(plan.threads) / limits.max_threads, least_share / per_sm);
+  const double step = step_cost[job.backward] * (plan.tiling.ragged ? ragged_factor : 1);
+  return turns * share * (plan.steps() * step + block_cost[plan.tiling.slab_channels > 1]);
 }
 
 }  // namespace
@@ -71,9 +76,8 @@ double estimate_cost(const Job& job, const Limits& limits, const Plan& plan) {
   double latency = finalize_latency + exchange_latency[int(plan.schedule)];
   if (plan.schedule != Schedule::block)
     latency += partial_latency * plan.team * plan.tiling.slab_channels;
-  // Blocks that share an SM hide most of one another's waits.
   const bool hidden = plan.blocks_per_sm > 1 && plan.schedule != Schedule::grid;
-  return busy + latency * (hidden ? 1 + 0.2 * (waves - 1) : std::ceil(waves));
+  return busy + latency * (hidden ? 1 + exposed_share * (waves - 1) : std::ceil(waves));
 }
 
 }  // namespace bnext::cuda

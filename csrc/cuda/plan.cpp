@@ -95,7 +95,6 @@ class Planner {
   std::vector<Schedule> schedules() const {
     if (!job_.reduces) return {Schedule::block};
     if (forced_.schedule) return {allows(*forced_.schedule) ? *forced_.schedule : Schedule::stream};
-    if (!forced_.any_schedule) return {Schedule::block, Schedule::stream};
     std::vector<Schedule> allowed;
     for (const Schedule each :
          {Schedule::block, Schedule::cluster, Schedule::grid, Schedule::stream}) {
@@ -186,14 +185,11 @@ class Planner {
 
   void weigh(Plan plan) {
     const bool has_next_round = plan.teams < plan.tiling.slabs;
-    const bool reads_again = job_.reduces && plan.steps() > plan.slots;
-    // Looking ahead would push out of L2 what is to be read again.
-    const int lookahead = forced_.lookahead >= 0 ? forced_.lookahead : reads_again ? 0 : map_depth;
-    plan.lookahead = has_next_round ? lookahead : 0;
+    plan.lookahead = !has_next_round ? 0 : forced_.lookahead >= 0 ? forced_.lookahead : map_depth;
     // An output that L2 can hold beside the inputs is better left there, for the next layer.
-    const bool crowds_l2 = job_.shape.elements() * job_.element_bytes > limits_.l2_bytes / 4;
+    const bool crowds_l2 = job_.shape.elements() * job_.element_bytes > limits_.l2_bytes * 0.4;
     plan.passing_stores =
-        forced_.passing_stores >= 0 ? forced_.passing_stores : reads_again && crowds_l2;
+        forced_.passing_stores >= 0 ? forced_.passing_stores : job_.reduces && crowds_l2;
     const double cost = estimate_cost(job_, limits_, plan);
     if (best_ && cost >= best_cost_) return;
     best_ = plan;

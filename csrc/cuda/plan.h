@@ -70,8 +70,6 @@ struct Plan {
 
 // For tests and tuning. Values are clamped to what the device can run.
 struct Overrides {
-  // Barriers across blocks stay out of the default until they have run on hardware.
-  bool any_schedule = false;
   std::optional<Schedule> schedule;
   int slab_channels = 0, team = 0, threads = 0, slots = 0, lookahead = -1, passing_stores = -1;
 };

@@ -95,8 +95,10 @@ class ActivationsAfterBatchNorm(TorchFunctionMode):
 def test_family(family, device):
     stock, converted = pair(FAMILIES[family]().to(device))
     x = images(4, 3, 40, 40, device=device)
+    # On CUDA, stock's hardswish multiplies by a float32 1/6 even in float64.
+    tolerance = 1e-5 if device == "cuda" and "mobilenet_v3" in family else 1e-8
     for training in (True, False):
-        assert_same(converted.train(training), stock.train(training), x, 1e-8)
+        assert_same(converted.train(training), stock.train(training), x, tolerance)
 
         with torch.no_grad():
             with ActivationsAfterBatchNorm() as counted:
