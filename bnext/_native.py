@@ -8,9 +8,10 @@ import torch  # before _bnext, which must find torch's OpenMP runtime already lo
 # isort: split
 import _bnext
 
+from . import _private
 from .layout import empty_output
 
-INTERFACE = 1
+INTERFACE = 2
 
 Refused = _bnext.Refused
 Unavailable = _bnext.Unavailable
@@ -48,7 +49,7 @@ def use(module: Any) -> Any:
             f"{module.__file__} was built from another version of bnext (interface "
             f"{module.INTERFACE}, expected {INTERFACE}). Install bnext again to rebuild it."
         )
-    module.connect(empty_output, _shares_device)
+    module.connect(empty_output, _shares_device, *_private.ALLOCATORS, _private.fills_new_tensors)
     previous, kernels = kernels, module
     return previous
 

@@ -49,6 +49,15 @@ has_storage: Callable[[Tensor], bool] = _find("_C._has_storage", lambda _: False
 keeps_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph", _perhaps)
 """Whether the backward pass in progress may be run again."""
 
+ALLOCATORS: tuple[Any, Any] = (
+    _find("_C._dynamo.guards._empty_strided_cpu", None),
+    _find("_C._dynamo.guards._empty_strided_cuda", None),
+)
+"""What torch.compile's generated code allocates with. They take half the time of `new_empty`."""
+
+fills_new_tensors: Callable[[], bool] = _find("_C._get_deterministic_algorithms", _perhaps)
+"""Whether `torch.empty` may fill what it returns, as those allocators never do."""
+
 
 def is_transformed() -> bool:
     """Whether torch.func or forward AD is at work."""

@@ -29,11 +29,17 @@ class Unavailable(RuntimeError):
 def connect(
     empty_output: Callable[[Tensor, Tensor | None, Tensor | None], Tensor],
     shares_device: Callable[[], bool],
+    empty_on_cpu: Callable[..., Tensor] | None,
+    empty_on_cuda: Callable[..., Tensor] | None,
+    fills_new_tensors: Callable[[], bool],
 ) -> None:
-    """Supply the two decisions that need torch's Python state. Call it once, before anything else.
+    """Supply what needs torch's Python state. Call it once, before anything else.
 
     empty_output(x, weight, bias) allocates y or dx, dense, for an x that is neither contiguous nor
     channels-last. shares_device() says whether collectives may be running beside our CUDA kernels.
+
+    empty_on_cpu and empty_on_cuda take (sizes, strides, dtype), and allocate on the current device
+    without the dispatcher. They are passed over while fills_new_tensors() is true.
     """
 
 def forward(
@@ -94,6 +100,9 @@ def backward(
     gradient is `grad` itself. gather is called exactly once with batch_stats, whatever is needed;
     the gradients of weight and bias are this rank's own.
     """
+
+def gate_bytes(like: Tensor, outer: int, channels: int, inner: int, /) -> int:
+    """The length of `gates` for an input of these sizes, with the dtype and device of `like`."""
 
 def instruction_sets() -> list[str]:
     """The CPU builds that this processor can run, best first."""

@@ -28,6 +28,52 @@ void define_exception(py::module_& module, const char* name) {
   });
 }
 
+template <class T>
+T convert_argument(py::handle argument, size_t place) {
+  py::detail::make_caster<T> caster;
+  if (!caster.load(argument, true)) {
+    throw py::type_error("argument " + std::to_string(place) + " has the wrong type or range");
+  }
+  return py::detail::cast_op<T>(std::move(caster));
+}
+
+template <class... Parameters, size_t... place>
+py::tuple convert_and_call(py::tuple (*function)(Parameters...), PyObject* const* arguments,
+                           std::index_sequence<place...>) {
+  return function(convert_argument<Parameters>(arguments[place], place)...);
+}
+
+template <class... Parameters>
+constexpr size_t arity(py::tuple (*)(Parameters...)) {
+  return sizeof...(Parameters);
+}
+
+template <auto function>
+PyObject* call_by_position(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  try {
+    if (size_t(count) != arity(function)) throw py::type_error("wrong number of arguments");
+    constexpr auto places = std::make_index_sequence<arity(function)>();
+    return convert_and_call(function, arguments, places).release().ptr();
+#ifdef __GLIBCXX__
+  } catch (abi::__forced_unwind&) {  // Python ends a daemon thread that asks for the GIL at exit
+    throw;
+#endif
+  } catch (...) {
+    py::detail::try_translate_exceptions();
+    return nullptr;
+  }
+}
+
+template <auto function>
+PyMethodDef by_position(const char* name) {
+  const auto erased = reinterpret_cast<void (*)()>(call_by_position<function>);
+  return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
+}
+
+// These run once per layer and step, so they skip pybind11's search for overloads and keywords.
+PyMethodDef frequent_calls[] = {
+    by_position<bnext::forward>("forward"), by_position<bnext::backward>("backward"), {}};
+
 template <class Names>
 py::tuple as_tuple(const Names& names) {
   return py::cast(std::vector<std::string>(std::begin(names), std::end(names)));
@@ -36,16 +82,17 @@ py::tuple as_tuple(const Names& names) {
 }  // namespace
 
 PYBIND11_MODULE(BNEXT_MODULE, module) {
-  module.attr("INTERFACE") = 1;
+  module.attr("INTERFACE") = 2;
   module.attr("ACTIVATIONS") = as_tuple(activation_names);
   module.attr("STATS") = as_tuple(stats_names);
   module.attr("CUDA_ARCHITECTURES") = as_tuple(cuda::architectures());
   define_exception<Refused>(module, "Refused");
   define_exception<cuda::Unavailable>(module, "Unavailable");
 
-  module.def("connect", &bnext::connect, py::arg("empty_output"), py::arg("shares_device"));
-  module.def("forward", &bnext::forward);
-  module.def("backward", &bnext::backward);
+  module.def("connect", &bnext::connect, py::arg("empty_output"), py::arg("shares_device"),
+             py::arg("empty_on_cpu"), py::arg("empty_on_cuda"), py::arg("fills_new_tensors"));
+  if (PyModule_AddFunctions(module.ptr(), frequent_calls) != 0) throw py::error_already_set();
+  module.def("gate_bytes", &bnext::gate_bytes);
   module.def("instruction_sets", &cpu::instruction_sets);
   module.def("instruction_set", &cpu::instruction_set);
   module.def("use_instruction_set", &cpu::use_instruction_set, py::arg("name"));

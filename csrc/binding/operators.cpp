@@ -159,4 +159,12 @@ py::tuple backward(py::handle grad_object, py::handle x, py::handle weight_objec
                             : grad_residual.object());
 }
 
+int64_t gate_bytes(py::handle like_object, int64_t outer, int64_t channels, int64_t inner) {
+  const Tensor like = Tensor::describe(like_object);
+  require(like && like.dtype(), "the input is not a floating-point tensor");
+  require(outer >= 0 && channels >= 0 && inner >= 0 && double(outer) * channels * inner < 0x1p62,
+          "the sizes are out of range");
+  return Device(like).gate_bytes({outer, channels, inner}, *like.dtype());
+}
+
 }  // namespace bnext

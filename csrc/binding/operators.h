@@ -1,4 +1,4 @@
-// The two calls of the compiled module. _bnext.pyi describes their arguments.
+// The calls of the compiled module. _bnext.pyi describes their arguments.
 #pragma once
 
 #include "binding/tensor.h"
@@ -14,5 +14,7 @@ py::tuple backward(py::handle grad, py::handle x, py::handle weight, py::handle 
                    py::handle residual, py::handle mask, py::handle stats, py::handle gates,
                    bool batch_stats, int activation, double activation_parameter, bool need_x,
                    bool need_weight, bool need_bias, bool need_residual, py::handle gather);
+
+int64_t gate_bytes(py::handle like, int64_t outer, int64_t channels, int64_t inner);
 
 }  // namespace bnext

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cuda/backend.h"
+
 namespace bnext {
 namespace {
 
@@ -27,9 +29,32 @@ const dlpack::Exchange* find_exchange(py::handle tensor_class) {
   return exchange;
 }
 
+py::object as_tuple(const int64_t* values, int count) {
+  py::object tuple = owned(PyTuple_New(count));
+  for (int i = 0; i < count; ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, owned(PyLong_FromLongLong(values[i])).release().ptr());
+  }
+  return tuple;
+}
+
+py::object allocate(py::handle allocator, const int64_t* sizes, const int64_t* strides, int rank,
+                    py::handle dtype) {
+  const py::object shape = as_tuple(sizes, rank), steps = as_tuple(strides, rank);
+  PyObject* const arguments[] = {shape.ptr(), steps.ptr(), dtype.ptr()};
+  return owned(PyObject_Vectorcall(allocator.ptr(), arguments, 3, nullptr));
+}
+
+py::handle dtype_object(DType dtype) {
+  return dtype == DType::f32    ? torch().float32
+         : dtype == DType::bf16 ? torch().bfloat16
+         : dtype == DType::f16  ? torch().float16
+                                : torch().float64;
+}
+
 }  // namespace
 
-void connect(py::object empty_output, py::object shares_device) {
+void connect(py::object empty_output, py::object shares_device, py::object empty_on_cpu,
+             py::object empty_on_cuda, py::object fills_new_tensors) {
   const py::module_ module = py::module_::import("torch");
   connected = new Torch{find_exchange(module.attr("Tensor")),
                         module.attr("Tensor"),
@@ -37,9 +62,14 @@ void connect(py::object empty_output, py::object shares_device) {
                         module.attr("cuda").attr("device"),
                         module.attr("float32"),
                         module.attr("float64"),
+                        module.attr("float16"),
+                        module.attr("bfloat16"),
                         module.attr("uint8"),
                         std::move(empty_output),
                         std::move(shares_device),
+                        std::move(empty_on_cpu),
+                        std::move(empty_on_cuda),
+                        std::move(fills_new_tensors),
                         interned("is_neg"),
                         interned("requires_grad"),
                         interned("new_empty"),
@@ -150,10 +180,22 @@ bool Tensor::is_channels_last() const {
   return fits && comes_next(0);
 }
 
+// The function that allocates on this tensor's device without torch's dispatcher, or None.
+py::handle Tensor::direct_allocator() const {
+  if (owned(PyObject_CallNoArgs(torch().fills_new_tensors.ptr())).ptr() != Py_False) return Py_None;
+  if (device().type == dlpack::cpu) return torch().empty_on_cpu;
+  const bool is_current = device().type == dlpack::cuda && device().index == cuda::current_device();
+  return is_current ? torch().empty_on_cuda.ptr() : Py_None;
+}
+
 // Python code can intercept an allocation, so the result is checked.
 Tensor Tensor::empty_like() const {
+  const bool keeps_strides = dtype() && elements() > 0 && (is_contiguous() || is_channels_last());
+  const py::handle direct = keeps_strides ? direct_allocator() : Py_None;
   const Tensor result =
-      describe(owned(PyObject_CallOneArg(torch().empty_like.ptr(), object_.ptr())));
+      describe(direct.is_none()
+                   ? owned(PyObject_CallOneArg(torch().empty_like.ptr(), object_.ptr()))
+                   : allocate(direct, view_.sizes, view_.strides, rank(), dtype_object(*dtype())));
   require(result && result.has_memory() && result.has_sizes_of(*this) &&
               result.dtype() == dtype() && result.device() == device(),
           "empty_like gave an unusable tensor");
@@ -161,12 +203,18 @@ Tensor Tensor::empty_like() const {
 }
 
 Tensor Tensor::new_empty(std::initializer_list<int64_t> sizes, py::handle dtype) const {
-  const py::tuple shape(sizes.size());
-  int axis = 0;
-  for (const int64_t size : sizes) shape[axis++] = size;
-  PyObject* const arguments[] = {object_.ptr(), shape.ptr(), dtype.ptr()};
-  const Tensor result = describe(owned(PyObject_VectorcallMethod(torch().new_empty.ptr(), arguments,
-                                                                 2, torch().dtype_keyword.ptr())));
+  const int rank = sizes.size();
+  py::object allocated;
+  if (const py::handle direct = rank <= 2 ? direct_allocator() : Py_None; !direct.is_none()) {
+    const int64_t strides[] = {rank == 2 ? std::max<int64_t>(sizes.begin()[1], 1) : 1, 1};
+    allocated = allocate(direct, sizes.begin(), strides, rank, dtype);
+  } else {
+    const py::object shape = as_tuple(sizes.begin(), rank);
+    PyObject* const arguments[] = {object_.ptr(), shape.ptr(), dtype.ptr()};
+    allocated = owned(PyObject_VectorcallMethod(torch().new_empty.ptr(), arguments, 2,
+                                                torch().dtype_keyword.ptr()));
+  }
+  const Tensor result = describe(allocated);
   require(result && result.has_memory() && result.has_sizes(sizes) && result.device() == device(),
           "new_empty gave an unusable tensor");
   return result;

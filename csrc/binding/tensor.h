@@ -25,11 +25,12 @@ inline void require(bool condition, const char* message) {
 // What bnext uses of the torch module. It lives as long as the process.
 struct Torch {
   const dlpack::Exchange* exchange;
-  py::object tensor_class, empty_like, cuda_device, float32, float64, uint8;
-  py::object empty_output, shares_device;
+  py::object tensor_class, empty_like, cuda_device, float32, float64, float16, bfloat16, uint8;
+  py::object empty_output, shares_device, empty_on_cpu, empty_on_cuda, fills_new_tensors;
   py::object is_neg, requires_grad, new_empty, storage_offset, dtype_keyword;  // names, made once
 };
-void connect(py::object empty_output, py::object shares_device);
+void connect(py::object empty_output, py::object shares_device, py::object empty_on_cpu,
+             py::object empty_on_cuda, py::object fills_new_tensors);
 const Torch& torch();
 
 // A tensor, or None.
@@ -66,6 +67,7 @@ class Tensor {
  private:
   bool has_memory() const;
   bool is_negated() const;
+  py::handle direct_allocator() const;
 
   py::object object_;
   dlpack::Tensor view_{};
