@@ -1,8 +1,7 @@
-"""Time layers and a small network under torch.compile: stock, and bnext by each of its routes.
+"""Time layers and a small network under torch.compile, stock against bnext.
 
-"ops" is bnext's kernels as torch.library operators, and "formula" is the code that the compiler
-generates from bnext's formula. "bnext" repeats the one that bnext chooses. Ratios are the time of
-compiled stock over each one's, so higher is better.
+Ratios are the time of compiled stock over each one's, so higher is better. "formula" is the code
+that the compiler generates from bnext's formula, for calls that the kernels cannot serve.
 """
 
 import argparse
@@ -70,7 +69,6 @@ def compiled_step(model: Block, route: str, tensors: list[Tensor]) -> Callable[[
     leaves = [x, skip, *model.parameters()]
 
     def step() -> list[Tensor]:
-        bnext.compiled.forced_route = route
         y = compiled(model, x, skip)
         if y.requires_grad:
             return [y, *torch.autograd.grad(y, leaves, grad, allow_unused=True)[:1]]
@@ -79,7 +77,8 @@ def compiled_step(model: Block, route: str, tensors: list[Tensor]) -> Callable[[
     return step
 
 
-def measure(case: dict[str, str], device: str, seconds: float) -> dict:
+def measure(case: dict[str, str], options: argparse.Namespace) -> dict:
+    device, seconds = options.device, options.seconds
     torch.compiler.reset()
     shape, dtype = [int(size) for size in case["shape"].split("x")], getattr(torch, case["dtype"])
     layout, mode = LAYOUTS[case["layout"]], case["mode"]
@@ -94,9 +93,9 @@ def measure(case: dict[str, str], device: str, seconds: float) -> dict:
         for kind in (nn.BatchNorm2d, bnext.BatchNorm2d)
     )
     ours.load_state_dict(stock.state_dict())
-    models = {"stock": stock, "ops": ours, "formula": copy.deepcopy(ours)}
-    if mode == "eval":  # inference has one route
-        del models["formula"]
+    models = {"stock": stock, "bnext": ours}
+    if options.formula:
+        models["formula"] = copy.deepcopy(ours)
     steps = {route: compiled_step(model, route, tensors) for route, model in models.items()}
 
     half = dtype in (torch.float16, torch.bfloat16)
@@ -106,6 +105,7 @@ def measure(case: dict[str, str], device: str, seconds: float) -> dict:
     ):
         results, compile_seconds = {}, {}
         for route, step in steps.items():
+            bnext.compiled.uses_kernels = route != "formula"
             start = time.perf_counter()
             results[route] = [each.detach().float() for each in step()]
             compile_seconds[route] = time.perf_counter() - start
@@ -114,26 +114,16 @@ def measure(case: dict[str, str], device: str, seconds: float) -> dict:
                 if not (actual - expected).norm() <= (0.15 if half else 5e-3) * expected.norm():
                     raise SystemExit(f"{route} differs from stock in {case}")
         times = wall_times(steps, device, seconds) if seconds else {}
-    return {
-        **case,
-        "seconds": times,
-        "compile_seconds": compile_seconds,
-        "chosen": "ops"
-        if mode == "eval" or bnext.compiled.prefers_operators(tensors[0])
-        else "formula",
-    }
+    return {**case, "seconds": times, "compile_seconds": compile_seconds}
 
 
 def table(rows: list[dict]) -> str:
     lines = []
     for row in rows:
         times = row["seconds"]
-        ratios = {route: times["stock"] / time for route, time in times.items()}
-        routes = {} if row["mode"] == "eval" else {key: ratios[key] for key in ("ops", "formula")}
+        ratios = {route: times["stock"] / time for route, time in times.items() if route != "stock"}
         case = {key: row[key] for key in ("shape", "dtype", "layout", "fusion", "mode")}
-        lines.append(
-            {**case, "stock us": times["stock"] * 1e6, **routes, "bnext": ratios[row["chosen"]]}
-        )
+        lines.append({**case, "stock us": times["stock"] * 1e6, **ratios})
     mean = statistics.geometric_mean(line["bnext"] for line in lines)
     return tabulate(lines, "keys", "github", floatfmt=".2f") + f"\n\ngeometric mean {mean:.2f}"
 
@@ -148,6 +138,7 @@ def main() -> None:
     fusions = ["plain", "relu", "silu", "add_relu", "block"]
     option("--fusion", nargs="+", choices=fusions, default=["relu", "block"])
     option("--mode", nargs="+", choices=["train", "frozen", "eval"], default=["train"])
+    option("--formula", action="store_true", help="time the formula too")
     option("--seconds", type=float, default=0.5, help="per case; 0 only fills the compiler's cache")
     option("--json", type=Path, help="also write the times, compilation included, to this file")
     arguments = parser.parse_args()
@@ -157,8 +148,7 @@ def main() -> None:
     axes = ("mode", "fusion", "dtype", "layout", "shape")
     cases = list(product(*(getattr(arguments, axis) for axis in axes)))
     rows = [
-        measure(dict(zip(axes, case, strict=True)), arguments.device, arguments.seconds)
-        for case in tqdm(cases, leave=False)
+        measure(dict(zip(axes, case, strict=True)), arguments) for case in tqdm(cases, leave=False)
     ]
     facts = environment(arguments.device)
     if arguments.json:

@@ -5,6 +5,8 @@ which is always right.
 """
 
 import contextlib
+import copy
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -80,10 +82,14 @@ def is_observed() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    # Torch 2.11's Dynamo takes is_exporting() for true in torch.compile as well.
+    return compiler._is_exporting_flag if _HAS_EXPORT_FLAG else compiler.is_exporting()
+
+
 def is_recording() -> bool:
     """Whether a tracer other than torch.compile is building a graph, which may outlive bnext."""
-    # Torch 2.11's Dynamo takes is_exporting() for true in torch.compile as well.
-    if compiler._is_exporting_flag if _HAS_EXPORT_FLAG else compiler.is_exporting():
+    if is_exporting():
         return True
     if is_dynamo_compiling():
         return False
@@ -113,6 +119,45 @@ def is_recomputing() -> bool:
     return False
 
 
+def may_repeat() -> bool:
+    """Whether the compiler may copy what it is now tracing into the backward graph.
+
+    It does so inside a checkpoint, and anywhere under a memory budget.
+    """
+    meta = _find("fx.traceback.get_current_meta", lambda: {"ac_graph_id": None})()
+    if (
+        "ac_graph_id" in meta
+        or any("memory_budget" in str(key) for key in (*meta, *meta.get("custom", ())))
+        or _find("_functorch.config.activation_memory_budget", 0) < 1
+        or _find("_functorch.config.aggressive_recomputation", True)
+    ):
+        return True
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") != "torch._higher_order_ops.wrap":
+        frame = frame.f_back
+    return frame is not None
+
+
+@functools.cache
+def generate_direct_calls(operator: Any) -> None:
+    """Have Inductor's Python wrapper call `operator.direct` in place of the operator.
+
+    Going through the dispatcher to a Python function takes longer than a small batch norm does.
+    """
+
+    def generate(node: Any, _: object) -> None:
+        direct = copy.copy(node)
+        direct.python_kernel_name += ".direct"
+        V.graph.wrapper_code.generate_fallback_kernel(direct)
+
+    with contextlib.suppress(ImportError, AttributeError):
+        from torch._inductor.codegen import custom_extern_kernel_codegen as registry
+        from torch._inductor.virtualized import V
+
+        generator = registry.CustomCodegen(python=generate)
+        registry.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operator}"] = generator
+
+
 def raw_apply(function: Any) -> Callable[..., Any]:
     """`function.apply` without the Python wrapper, which only serves torch.func.
 
@@ -127,6 +172,12 @@ def raw_apply(function: Any) -> Callable[..., Any]:
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """torch.compiler.disable, without the second that importing the compiler takes."""
     return _find("_disable_dynamo", torch.compiler.disable)(function)
+
+
+def unguarded(function: Callable[[], str]) -> Callable[[], str]:
+    """torch.compiler.assume_constant_result, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def overwrite(buffer: Tensor, value: Tensor) -> None:

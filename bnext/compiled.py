@@ -11,28 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _native, fallback, ops
+from . import _native, _private, fallback, ops
 from .call import Call, check, needs_grad
 
-# Below this many elements, calling an operator from generated code costs more than it saves.
-FEWEST_ELEMENTS = {"cpu": 1 << 12, "cuda": 1 << 23}
-
-forced_route = ""
-""""ops" or "formula" overrides `prefers_operators`, for tests and benchmarks."""
-
-
-def prefers_operators(x: Tensor) -> bool:
-    """Whether training runs bnext's kernels, rather than code generated from the formula.
-
-    benchmarks/compile.py times both. A dynamic size counts as large, which needs no guard.
-    """
-    elements = x.numel()
-    return not isinstance(elements, int) or elements >= FEWEST_ELEMENTS[x.device.type]
+uses_kernels = True
+"""False compiles the formula in their place, for tests and benchmarks. It is read while tracing."""
 
 
 def _revision() -> str:
     """Torch caches the expansion on disk by its arguments, so one of them identifies this code."""
-    digest = hashlib.sha256(repr(_native.kernels.CUDA_ARCHITECTURES).encode())
+    build = Path(_native.kernels.__file__).stat()  # it decides the size of the gates
+    digest = hashlib.sha256(repr((build.st_size, build.st_mtime)).encode())
     for file in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:12]
@@ -42,12 +31,11 @@ REVISION = _revision()
 
 
 def _expand(*arguments: Any) -> Tensor:
-    *fields, route, _ = arguments
+    *fields, variant = arguments
     call = Call(*fields)
     check(call, synchronised=False)
     training = call.batch_stats or needs_grad(call)
-    preferred = route == "ops" if route else prefers_operators(call.x)
-    if training and preferred and ops.can_run(call):
+    if training and variant.startswith("kernels") and ops.can_run(call):
         return fallback.with_operators(call, fallback.Context.COMPILED)
     return fallback.without_kernels(call, fallback.Context.COMPILED)
 
@@ -55,13 +43,17 @@ def _expand(*arguments: Any) -> Tensor:
 ops.library.define(
     "batch_norm(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight, "
     "Tensor? bias, bool batch_stats, float? momentum, float eps, str activation, float parameter, "
-    "Tensor? residual, Tensor? mask, Tensor(c!)? counter, str route, str revision) -> Tensor",
+    "Tensor? residual, Tensor? mask, Tensor(c!)? counter, str variant) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 ops.library.impl("batch_norm", _expand, "CompositeImplicitAutograd")
-_operator = torch.ops.bnext.batch_norm.default  # looked up here, or each step would be a guard
+batch_norm = torch.ops.bnext.batch_norm.default
+"""Takes the fields of a Call, whose tensors are plain and on the CPU or CUDA, then `variant()`."""
 
 
-def normalize(*fields: Any) -> Tensor:
-    """Takes the fields of a Call, whose tensors are plain and on the CPU or CUDA."""
-    return _operator(*fields, forced_route, REVISION)
+@_private.unguarded
+def variant() -> str:
+    """Which expansion to use. Empty for an export, whose graph must not hold the operator."""
+    if _private.is_exporting():
+        return ""
+    return f"{'kernels' if uses_kernels else 'formula'} {REVISION}"

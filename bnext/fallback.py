@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from . import _private, formula, gradients, ops, standard
-from .activations import CODES
 from .call import Call, needs_grad
 from .layout import is_standard, resembles_channels_last
 from .sync import Gather
@@ -21,12 +20,13 @@ class Context(enum.Enum):
 
 def with_operators(call: Call, context: Context) -> Tensor:
     """On the kernels. The input is not empty, and the residual fuses."""
-    running = (None, None) if call.batch_stats else (call.running_mean, call.running_var)
+    compiled = context is Context.COMPILED
+    updates = compiled and call.batch_stats and ops.can_update(call) and not _private.may_repeat()
+    order = ops.gate_order(call) if compiled and needs_grad(call) else None
     y, stats = gradients.OperatorFunction.apply(
-        call.x, call.weight, call.bias, call.residual, call.mask, *running, call.eps,
-        CODES[call.activation], call.activation_parameter,
-    )  # fmt: skip
-    if call.batch_stats:
+        call.x, call.weight, call.bias, call.residual, call, updates, order
+    )
+    if call.batch_stats and not updates:
         _update(call, ops.moments(stats, call.eps), context)
     return y
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _native, _private, formula, ops
+from .activations import CODES
 from .call import Call
 from .sync import Gather
 
@@ -23,13 +24,27 @@ class Saved(NamedTuple):
     batch_stats: bool
     activation: int
     parameter: float
+    order: ops.Order = None  # of the gates, unless x is sure to have it
+
+
+def _by_operator(grad: Tensor, saved: Saved, needs: tuple[bool, ...]) -> list[Tensor | None]:
+    weight, bias = saved.weight, saved.bias
+    if weight is not None and bias is not None and weight.dtype == bias.dtype:
+        # Only its dtype matters, so a compiled graph need not save it.
+        saved = saved._replace(bias=weight)
+    # An operator may not return its own argument.
+    passes_through = needs[3] and saved.activation == 0 and saved.mask is None
+    *grads, by_residual = torch.ops.bnext.backward(
+        grad, *saved, *needs[:3], needs[3] and not passes_through
+    )
+    return [*grads, grad if passes_through else by_residual]
 
 
 def _slopes(saved: Saved) -> Tensor:
     """The gates, as ones and zeros in the shape of x."""
     with torch.no_grad():
         frozen = saved._replace(batch_stats=False)
-        slopes = ops.backward(torch.ones_like(saved.x), *frozen, (False, False, False, True))[3]
+        slopes = _by_operator(torch.ones_like(saved.x), frozen, (False, False, False, True))[3]
     assert slopes is not None
     return slopes
 
@@ -77,31 +92,53 @@ def backward(
     """The gradients of (x, weight, bias, residual), None where `needs` is false."""
     if not torch.is_grad_enabled() and _private.is_ordinary(grad):
         if gather is None:
-            return ops.backward(grad, *saved, needs)
+            return _by_operator(grad, saved, needs)
         if not _private.is_recording():
-            arguments: Any = grad, *saved, *needs, gather
+            arguments: Any = grad, *saved[:-1], *needs, gather
             return list(_native.kernels.backward(*arguments))
     return _by_formula(grad, saved, eps, needs, gather)
 
 
 class OperatorFunction(torch.autograd.Function):
-    """`bnext::forward` under autograd.
+    """`bnext::forward` or `bnext::train` under autograd.
 
     A formula registered with the operator would put Python's autograd wrapper into every call from
     generated code.
     """
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        y, stats = torch.ops.bnext.forward(*inputs)
-        x, weight, bias, residual, mask, mean, _, ctx.eps, activation, parameter = inputs
-        ctx.save_for_backward(x, weight, bias, residual if activation else None, mask, stats)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        call: Call,
+        updates: bool,
+        order: ops.Order,
+    ) -> tuple[Tensor, Tensor]:
+        code = CODES[call.activation]
+        inputs, settings = (x, weight, bias, residual, call.mask), (code, call.activation_parameter)
+        running = call.running_mean, call.running_var
+        if updates:
+            y, stats, gates = torch.ops.bnext.train(
+                *inputs, *running, call.counter, call.momentum, call.eps, *settings, order
+            )
+        else:
+            y, stats, gates = torch.ops.bnext.forward(
+                *inputs,
+                *((None, None) if call.batch_stats else running),
+                call.eps,
+                *settings,
+                order,
+            )
+        for_slope = residual if code and gates is None else None
+        ctx.save_for_backward(x, weight, bias, for_slope, call.mask, stats, gates)
         ctx.mark_non_differentiable(stats)
-        ctx.settings = None, mean is None, activation, parameter
+        ctx.settings, ctx.eps = (call.batch_stats, *settings, order), call.eps
         return y, stats
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = Saved(*ctx.saved_tensors, *ctx.settings)
-        needs = ctx.needs_input_grad[:4]
-        return *backward(grads[0], saved, ctx.eps, needs), *[None] * 6
+        return *backward(grads[0], saved, ctx.eps, ctx.needs_input_grad[:4]), None, None, None

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.jit import is_scripting
+from torch.nn import Module
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from . import _private, scripted
@@ -12,7 +14,7 @@ from .activations import Activation, portable
 from .routing import normalize
 from .sync import Gather, PollingGather, count_ranks
 
-_call_module = nn.Module._call_impl
+_usual_call = Module._wrapped_call_impl
 
 
 def run_layer(
@@ -96,6 +98,18 @@ def _exchange(
 _exchange_uncompiled = _private.uncompiled(_exchange)
 
 
+class _LeafUnderFx:
+    """A `_call_impl` that torch.fx records as one node, so that no mode or hook is traced in.
+
+    A tracer replaces `Module.__call__` while it runs. At other times this is torch's own method,
+    which costs an eager call less than a wrapper would, and which Dynamo knows it may skip.
+    """
+
+    def __get__(self, layer: Any, owner: type) -> Any:
+        holder = owner if layer is None else layer
+        return holder._call_as_usual if Module.__call__ is _usual_call else holder._call_as_leaf
+
+
 class _Layer(_BatchNorm):
     """What bnext's layers share."""
 
@@ -130,7 +144,7 @@ class _Layer(_BatchNorm):
         mask: Tensor | None = None,
     ) -> Tensor:
         """`activation(bn(input) + residual)`. `bnext.batch_norm` describes the arguments."""
-        if torch.jit.is_scripting():
+        if is_scripting():
             return self._scripted_forward(input, activation, residual, mask)  # type: ignore[arg-type]
         return run_layer(self, input, activation, residual, mask)
 
@@ -150,15 +164,17 @@ class _Layer(_BatchNorm):
         self._check_input_dim(y)  # a second use of x would keep freezing from folding the layer
         return y
 
-    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        """Be a leaf to torch.fx, as torch's layers are: the mode and hooks are not traced in."""
+    def _call_as_leaf(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("input")
-        if type(x) is not Tensor and isinstance(x, Proxy):
-            args = tuple(portable(each) for each in args)
-            kwargs = {name: portable(each) for name, each in kwargs.items()}
-            tracer: Any = x.tracer
-            return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
-        return _call_module(self, *args, **kwargs)
+        if not isinstance(x, Proxy):
+            return self._call_as_usual(*args, **kwargs)
+        args = tuple(portable(each) for each in args)
+        kwargs = {name: portable(each) for name, each in kwargs.items()}
+        tracer: Any = x.tracer
+        return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
+
+    _call_as_usual = Module._call_impl
+    _call_impl = _LeafUnderFx()  # type: ignore[assignment]
 
 
 class BatchNorm1d(_Layer, nn.BatchNorm1d):
@@ -209,7 +225,7 @@ class SyncBatchNorm(_Layer, nn.BatchNorm2d):
         residual: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
-        if torch.jit.is_scripting():
+        if is_scripting():
             if self.training:
                 raise RuntimeError("a scripted SyncBatchNorm cannot synchronise: call eval() first")
             return self._scripted_forward(input, activation, residual, mask)  # type: ignore[arg-type]

@@ -1,42 +1,84 @@
 """The kernels as torch.library operators, which torch.compile and dispatch modes can see.
 
-The operators change no argument. A graph updates the running statistics itself, from `stats`, so
-that a compiler which recomputes a checkpointed forward neither repeats the update nor keeps the
-buffers for backward.
+`train` updates the running statistics in the kernel, as an eager call does. `forward` changes no
+argument, and the graph updates them from `stats`. That costs more launches, but a compiler which
+recomputes `forward` neither repeats the update nor keeps the buffers for backward.
+
+The gates' bits follow the memory order of x, which a compiler may change between the two
+directions. So an operator that makes or reads them is told an `order`, and brings x into it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _native, _private
+from ._private import is_recomputing
 from .call import Call, residual_fuses
 from .formula import Moments
 from .layout import empty_output
 
 ROWS = {name: row for row, name in enumerate(_native.kernels.STATS)}
 
-# The kernels take any strides, so a compiler may keep the layout that suits its convolutions.
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+Order = torch.memory_format | None
+Outputs = tuple[Tensor, Tensor | None, Tensor | None]
+
+# Inductor makes images channels-last wherever that suits its convolutions, and leaves the rest.
+_STABLE_ORDERS = {
+    2: torch.contiguous_format,
+    3: torch.contiguous_format,
+    4: torch.channels_last,
+    5: torch.channels_last_3d,
+}
 
 library = torch.library.Library("bnext", "DEF")
-library.define(
-    "forward(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, "
-    "Tensor? running_mean, Tensor? running_var, float eps, int activation, float parameter) "
-    "-> (Tensor, Tensor)",
-    tags=_TAGS,
-)
-library.define(
-    "backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, "
-    "Tensor stats, Tensor? gates, bool batch_stats, int activation, float parameter, "
-    "bool[4] needs) -> Tensor[]",
-    tags=_TAGS,
-)
-# It takes no tensor, so that a compiler merges the calls of all the layers in a graph.
-library.define("is_first_pass(Device device) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 
 
+def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Define an operator whose implementation is the decorated function."""
+    name = schema.partition("(")[0]
+
+    def define(real: Any) -> Any:
+        # The kernels take any strides, so a compiler may keep the layout of its convolutions.
+        library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+        library.impl(name, real, "CompositeExplicitAutograd")
+        operator = getattr(torch.ops.bnext, name).default
+        operator.direct = real
+
+        def traced(*arguments: Any) -> Any:
+            _private.generate_direct_calls(operator)  # not at import, which it would slow down
+            return fake(*arguments)
+
+        torch.library.register_fake(operator, traced, lib=library)
+        return real
+
+    return define
+
+
+def _fake_forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Outputs:
+    channels, gates = x.size(1), None
+    if (order := rest[-1]) is not None:
+        x = x.contiguous(memory_format=order)
+        inner = int(x.stride(1))
+        sizes = int(x.numel() // channels // inner), int(channels), inner
+        with _private.without_modes():
+            like = torch.empty(0, dtype=x.dtype, device=x.device)
+        gates = x.new_empty(_native.kernels.gate_bytes(like, *sizes), dtype=torch.uint8)
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return empty_output(x, weight, bias), x.new_empty((len(ROWS), channels), dtype=dtype), gates
+
+
+_INPUTS = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask"
+_SETTINGS = "int activation, float parameter, MemoryFormat? order"
+
+
+@_operator(
+    f"forward({_INPUTS}, Tensor? running_mean, Tensor? running_var, float eps, {_SETTINGS}) "
+    "-> (Tensor, Tensor, Tensor)",
+    _fake_forward,
+)
 def _forward(
     x: Tensor,
     weight: Tensor | None,
@@ -48,53 +90,66 @@ def _forward(
     eps: float,
     activation: int,
     parameter: float,
-) -> tuple[Tensor, Tensor | None]:
-    """Return (y, stats). It uses batch statistics unless running ones are given."""
+    order: Order,
+) -> Outputs:
+    """Return (y, stats, gates). It uses batch statistics unless running ones are given."""
     return _native.kernels.forward(
-        x, weight, bias, residual, mask, mean, variance, None, mean is None, 0.0, eps,
-        activation, parameter, 1, None,
-    )[:2]  # fmt: skip
+        x if order is None else x.contiguous(memory_format=order), weight, bias, residual, mask,
+        mean, variance, None, mean is None, 0.0, eps, activation, parameter,
+        1 if order is None else 2, None,
+    )  # fmt: skip
 
 
-def _fake_forward(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, *_: Any
-) -> tuple[Tensor, Tensor]:
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    return empty_output(x, weight, bias), x.new_empty((len(ROWS), x.size(1)), dtype=dtype)
+@_operator(
+    f"train({_INPUTS}, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? counter, "
+    f"float? momentum, float eps, {_SETTINGS}) -> (Tensor, Tensor, Tensor)",
+    _fake_forward,
+)
+def _train(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    counter: Tensor | None,
+    momentum: float | None,
+    eps: float,
+    activation: int,
+    parameter: float,
+    order: Order,
+) -> Outputs:
+    if is_recomputing():  # a checkpoint around a compiled graph runs that graph twice
+        mean = variance = counter = None
+    return _native.kernels.forward(
+        x if order is None else x.contiguous(memory_format=order), weight, bias, residual, mask,
+        mean, variance, counter, True, momentum, eps, activation, parameter,
+        1 if order is None else 2, None,
+    )  # fmt: skip
 
 
-def _backward(*arguments: Any) -> list[Tensor]:
-    """Return those gradients of (x, weight, bias, residual) that the last argument asks for."""
-    grads = _native.kernels.backward(*arguments[:-1], *arguments[-1], None)  # type: ignore[call-arg]
-    return [grad for grad in grads if grad is not None]
+def _fake_backward(
+    _: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any
+) -> tuple[Tensor | None, ...]:
+    order, need_x, need_weight, need_bias, need_residual = rest[-5:]
+    if order is not None:
+        x = x.contiguous(memory_format=order)
+    return (
+        empty_output(x, weight, bias) if need_x else None,
+        torch.empty_like(weight) if need_weight else None,
+        torch.empty_like(bias) if need_bias else None,
+        empty_output(x, weight, bias) if need_residual else None,
+    )
 
 
-def _fake_backward(_: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any) -> list[Tensor]:
-    return [
-        empty_output(x, weight, bias) if like is x else torch.empty_like(like)
-        for like, needed in zip((x, weight, bias, x), rest[-1], strict=True)
-        if needed
-    ]
-
-
-def _is_first_pass(device: torch.device) -> Tensor:
-    return torch.full((), not _private.is_recomputing(), device=device)
-
-
-def _fake_is_first_pass(device: torch.device) -> Tensor:
-    return torch.empty((), dtype=torch.bool, device=device)
-
-
-for _name, _real, _fake in (
-    ("forward", _forward, _fake_forward),
-    ("backward", _backward, _fake_backward),
-    ("is_first_pass", _is_first_pass, _fake_is_first_pass),
-):
-    library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"bnext::{_name}", _fake, lib=library)
-
-
-def backward(
+@_operator(
+    f"backward(Tensor grad, {_INPUTS}, Tensor stats, Tensor? gates, bool batch_stats, {_SETTINGS}, "
+    "bool need_x, bool need_weight, bool need_bias, bool need_residual) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    _fake_backward,
+)
+def _backward(
     grad: Tensor,
     x: Tensor,
     weight: Tensor | None,
@@ -106,19 +161,26 @@ def backward(
     batch_stats: bool,
     activation: int,
     parameter: float,
-    needs: tuple[bool, ...],
-) -> list[Tensor | None]:
-    """The kernels' backward, through its operator."""
-    # An operator may not return its own argument.
-    passes_through = needs[3] and activation == 0 and mask is None
-    asked = [*needs[:3], needs[3] and not passes_through]
-    computed = torch.ops.bnext.backward(
-        grad, x, weight, bias, residual, mask, stats, gates, batch_stats, activation, parameter,
-        asked,
+    order: Order,
+    need_x: bool,
+    need_weight: bool,
+    need_bias: bool,
+    need_residual: bool,
+) -> tuple[Tensor | None, ...]:
+    return _native.kernels.backward(
+        grad, x if order is None else x.contiguous(memory_format=order), weight, bias, residual,
+        mask, stats, gates, batch_stats, activation, parameter, need_x, need_weight, need_bias,
+        need_residual, None,
     )  # fmt: skip
-    remaining = iter(computed)
-    grads = [next(remaining) if needed else None for needed in asked]
-    return [*grads[:3], grad] if passes_through else grads
+
+
+# It takes no tensor, so that a compiler merges the calls of all the layers in a graph.
+@_operator(
+    "is_first_pass(Device device) -> Tensor",
+    lambda device: torch.empty((), dtype=torch.bool, device=device),
+)
+def _is_first_pass(device: torch.device) -> Tensor:
+    return torch.full((), not is_recomputing(), device=device)
 
 
 def can_run(call: Call) -> bool:
@@ -128,11 +190,29 @@ def can_run(call: Call) -> bool:
     device = call.x.device
     try:
         with _private.without_modes():
-            _forward(torch.empty(0, 0, device=device), None, None, None, None, None, None, 1, 0, 0)
+            empty = torch.empty(0, 0, device=device)
+            _forward(empty, None, None, None, None, None, None, 1, 0, 0, None)
     except _native.Unavailable as reason:
         _native.warn_once(reason)
         return False
     return True
+
+
+def can_update(call: Call) -> bool:
+    """Whether the kernels can write to the call's buffers."""
+    counter, statistics = call.counter, (call.running_mean, call.running_var)
+    if counter is not None and (counter.dtype != torch.int64 or counter.device != call.x.device):
+        return False
+    return not any(each is not None and each.requires_grad for each in statistics)
+
+
+def gate_order(call: Call) -> Order:
+    """The order to keep gates in. None unless their size is known and x will need no copy."""
+    x, order = call.x, _STABLE_ORDERS.get(call.x.dim())
+    if call.residual is None or call.activation not in ("relu", "relu6") or order is None:
+        return None
+    is_static = isinstance(x.numel(), int)
+    return order if is_static and x.size(1) > 1 and x.is_contiguous(memory_format=order) else None
 
 
 def moments(stats: Tensor, eps: float) -> Moments:

@@ -7,11 +7,13 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from . import _native, _private, compiled, fallback, formula, ops
+from . import _native, _private, fallback, formula, ops
 from ._private import is_observed, is_recomputing, is_recording, is_transformed
 from .activations import CODES, Activation, resolve
 from .autograd import run_kernels
 from .call import Call, check, check_numbers, residual_fuses
+from .compiled import batch_norm as compiled_batch_norm
+from .compiled import variant
 from .fallback import Context
 from .sync import Gather
 
@@ -75,12 +77,13 @@ def normalize(
     )  # fmt: skip
     if failure is not None:
         return _recover(Call(*fields), gather, failure)
-    if is_recording():
-        return _record(Call(*fields), gather)
     plain = plain and not is_transformed()
     compiling = is_dynamo_compiling()
-    if plain and compiling:
-        return compiled.normalize(*fields)
+    # Each global that Dynamo reads on the way here is a guard to check on every call.
+    if plain and compiling and (expansion := variant()):
+        return compiled_batch_norm(*fields, expansion)
+    if is_recording():
+        return _record(Call(*fields), gather)
     call = Call(*fields)
     check(call, gather is not None)
     if plain:

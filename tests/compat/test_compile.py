@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from backends import needs_gpu
@@ -5,7 +7,8 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import config as inductor_config
-from torch.utils.checkpoint import checkpoint
+from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from twins import Packed, Padded, assert_same, images, randomise, sequences, step, twins
 
 import bnext
@@ -18,7 +21,7 @@ def _fresh_compiler():
 
 @pytest.fixture(params=["ops", "formula"])
 def route(request, monkeypatch):
-    monkeypatch.setattr(bnext.compiled, "forced_route", request.param)
+    monkeypatch.setattr(bnext.compiled, "uses_kernels", request.param == "ops")
     return request.param
 
 
@@ -38,7 +41,7 @@ def operators(model, x):
     found = []
 
     def record(graph, _):
-        found.extend(str(node.target) for node in graph.graph.nodes)
+        found.append(graph.code)
         return graph
 
     backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
@@ -67,7 +70,7 @@ def test_generated_code_equals_stock(device, route):
 
 def test_training_takes_the_chosen_route(device, route):
     ours, _ = layer_twins(device)
-    assert ("bnext.forward" in operators(ours, images(device))) == (route == "ops")
+    assert ("bnext.train" in operators(ours, images(device))) == (route == "ops")
 
 
 def test_inference_is_the_operator_that_compilers_fold(device):
@@ -168,24 +171,27 @@ def test_compiled_autograd_over_an_eager_forward(device):
     assert_same(actual, step(stock, x))
 
 
+@pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("batch_stats", [True, False])
-def test_operators_pass_opcheck(device, batch_stats):
+def test_operators_pass_opcheck(device, batch_stats, gated):
     x = torch.randn(2, 5, 3, device=device).transpose(1, 2)
-    weight, bias, mean, variance = torch.rand(4, 3, device=device).unbind()
-    mask = torch.rand(2, 5, device=device) > 0.2
+    weight, bias, mean, variance = (torch.rand(3, device=device) for _ in range(4))
+    counter, mask = torch.tensor(0, device=device), torch.rand(2, 5, device=device) > 0.2
     inputs = [x, weight, bias, torch.randn_like(x)]
     running = (None, None) if batch_stats else (mean, variance)
-    settings = bnext.activations.CODES["silu"], 1.0
+    order = torch.contiguous_format if gated else None
+    settings = bnext.activations.CODES["relu" if gated else "silu"], 1.0, order
     torch.library.opcheck(torch.ops.bnext.forward, (*inputs, mask, *running, 1e-5, *settings))
-    y, stats = torch.ops.bnext.forward(*inputs, mask, *running, 1e-5, *settings)
-    arguments = y, *inputs, mask, stats, None, batch_stats, *settings, [True] * 4
+    y, *kept = torch.ops.bnext.forward(*inputs, mask, *running, 1e-5, *settings)
+    arguments = y, *inputs, mask, *kept, batch_stats, *settings, True, batch_stats, True, True
     torch.library.opcheck(torch.ops.bnext.backward, arguments)
+    arguments = *inputs, mask, mean, variance, counter, None, 1e-5, *settings
+    torch.library.opcheck(torch.ops.bnext.train, arguments)
     torch.library.opcheck(torch.ops.bnext.is_first_pass, (x.device,))
 
     x, weight, bias, residual = (each.clone().requires_grad_() for each in inputs)
-    buffers, counter = (mean.clone(), variance.clone()), torch.tensor(0, device=device)
-    options = batch_stats, None, 1e-5, "silu", 1.0, residual, mask, counter, "ops", ""
-    torch.library.opcheck(torch.ops.bnext.batch_norm, (x, *buffers, weight, bias, *options))
+    options = batch_stats, None, 1e-5, "silu", 1.0, residual, mask, counter, "kernels"
+    torch.library.opcheck(torch.ops.bnext.batch_norm, (x, mean, variance, weight, bias, *options))
 
 
 def test_transform_inside_the_graph(device):
@@ -224,7 +230,73 @@ def test_freezing_folds_the_layer_into_its_convolution():
 
 def test_one_query_for_recomputation_per_graph(device, route):
     ours, _ = twins(device)
-    assert operators(ours, images(device)).count("is_first_pass") == 1
+    found = operators(lambda x: checkpoint(ours, x, use_reentrant=False), images(device))
+    assert found.count("bnext.is_first_pass") == 1
+    assert "bnext.train" not in found
+
+
+def test_generated_code_is_one_direct_call_per_layer_and_direction(device):
+    def chain(layers):
+        def run(x):
+            x = layers[0](x, x)
+            return layers[0](layers[1](x), x)
+
+        return run
+
+    ours, stock = (
+        nn.ModuleList(each) for each in zip(*map(layer_twins, [device] * 2), strict=True)
+    )
+    compiled = torch.compile(chain(ours), fullgraph=True)
+    x = images(device).contiguous(memory_format=torch.channels_last)
+    actual, (forward, backward) = run_and_get_code(step, ours, x, run=compiled)
+    assert_same(actual, step(stock, x, run=chain(stock)))
+    assert forward.count("bnext.train.default.direct(") == 3
+    assert backward.count("bnext.backward.default.direct(") == 3
+    assert "async_compile.cpp" not in forward and "async_compile.triton" not in forward
+
+
+@pytest.mark.parametrize("shape", [(7, 3), (4, 3, 5), (3, 3, 5, 6), (2, 3, 2, 3, 4)], ids=str)
+def test_gates_survive_a_change_of_layout(device, shape):
+    def run(x):
+        return bnext.batch_norm(x, None, None, training=True, activation="relu", residual=x * x)
+
+    def transposed(saved):
+        return saved.mT.contiguous().mT if saved.shape == shape else saved
+
+    x = torch.randn(shape, device=device, dtype=torch.float64)
+    if len(shape) > 3:
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    x.requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(transposed, lambda saved: saved):
+        y = torch.compile(run, backend="eager", fullgraph=True)(x)
+    assert y.grad_fn.saved_tensors[-1].dtype == torch.uint8
+    assert_same(*(torch.autograd.grad(each.sin().sum(), x) for each in (y, run(x))))
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.5])
+def test_memory_budget_updates_once_and_allows_a_second_call(device, budget):
+    ours, stock = twins(device)
+    compiled, x = traced(ours), images(device)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        actual = step(ours, x, run=lambda x: compiled(x) + compiled(x * x))
+    assert_same(actual, step(stock, x, run=lambda x: stock(x) + stock(x * x)))
+
+
+def test_selective_checkpoint_inside_the_graph(device):
+    ours, stock = twins(device)
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.convolution.default])
+    compiled = traced(lambda x: checkpoint(ours, x, use_reentrant=False, context_fn=contexts))
+    x = images(device)
+    assert_same(
+        step(ours, x, run=lambda x: compiled(x) + compiled(x * x)),
+        step(stock, x, run=lambda x: stock(x) + stock(x * x)),
+    )
+
+
+def test_counter_that_the_kernels_cannot_write(device):
+    ours, stock = (model.type(torch.float64).to(device) for model in layer_twins(device))
+    x = images(device)
+    assert_same(step(ours, x, run=traced(ours)), step(stock, x))
 
 
 @needs_gpu
@@ -235,6 +307,18 @@ def test_cuda_graphs(route):
         torch.compiler.cudagraph_mark_step_begin()
         x = images("cuda")
         assert_same(step(ours, x, run=compiled), step(stock, x))
+
+
+@needs_gpu
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_cuda_graphs_inside_a_checkpoint(reentrant):
+    ours, stock = layer_twins("cuda", momentum=None)
+    compiled = torch.compile(ours, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        x = images("cuda")
+        actual = step(ours, x, run=lambda x: checkpoint(compiled, x, use_reentrant=reentrant))
+        assert_same(actual, step(stock, x))
 
 
 def test_eager_after_the_recompile_limit(device):
