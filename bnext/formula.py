@@ -21,6 +21,7 @@ class Moments(NamedTuple):
     pivot: Tensor  # a constant to autograd
     offset: Tensor
     variance: Tensor  # biased
+    drift: Tensor | None = None  # among several ranks, this one's mean less the mean of all
 
 
 def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -59,26 +60,33 @@ class _VarMean(torch.autograd.Function):
         return (x - _along_channels(mean, x)) * (2 * by_variance) + by_mean, None
 
 
+def _other_axes(x: Tensor) -> list[int]:
+    axes = list(range(x.dim()))
+    axes.pop(1)
+    return axes
+
+
+def _count(x: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return torch.full([], values_per_channel(x), dtype=x.dtype, device=x.device)
+    return mask.sum().to(x.dtype)
+
+
 def batch_moments(x: Tensor, mask: Tensor | None, for_compiler: bool = False) -> Moments:
     """`for_compiler` gives up torch.func and forward AD for a shorter backward."""
     x = zero_masked(_widen(x), mask)
-    axes = list(range(x.dim()))
-    axes.pop(1)
-    if mask is None:
-        count = torch.full([], values_per_channel(x), dtype=x.dtype, device=x.device)
-        if x.numel() != 0:
-            # A pivot that needs no reduction lets a compiler read x once.
-            pivot = x.detach()[0]
-            for _ in range(2, x.dim()):
-                pivot = pivot.select(1, 0)
-            x = x - _along_channels(pivot, x)
-            if not torch.jit.is_scripting() and for_compiler:
-                variance, offset = _VarMean.apply(x, axes)
-            else:
-                variance, offset = torch.var_mean(x, axes, correction=0)
-            return Moments(count, pivot, offset, variance)
-    else:
-        count = mask.sum().to(x.dtype)
+    axes, count = _other_axes(x), _count(x, mask)
+    if mask is None and x.numel() != 0:
+        # A pivot that needs no reduction lets a compiler read x once.
+        pivot = x.detach()[0]
+        for _ in range(2, x.dim()):
+            pivot = pivot.select(1, 0)
+        x = x - _along_channels(pivot, x)
+        if not torch.jit.is_scripting() and for_compiler:
+            variance, offset = _VarMean.apply(x, axes)
+        else:
+            variance, offset = torch.var_mean(x, axes, correction=0)
+        return Moments(count, pivot, offset, variance)
     divisor = count.clamp(min=1)
     pivot = x.detach().sum(axes) / divisor
     shifted = zero_masked(x - _along_channels(pivot, x), mask)
@@ -96,14 +104,22 @@ def add_and_activate(
     return zero_masked(activate(z, activation, parameter), mask)
 
 
-def transform(call: Call, pivot: Tensor, offset: Tensor | None, inv_std: Tensor) -> Tensor:
-    """The output, given each channel's mean (pivot + offset) and 1 / sqrt(variance + eps)."""
+def transform(call: Call, mean: Tensor, drift: Tensor | None, inv_std: Tensor) -> Tensor:
+    """The output, given each channel's mean and 1 / sqrt(variance + eps).
+
+    A batch's mean need only be close, and is a constant to autograd. What it leaves is subtracted
+    after scaling, so that backward centres the gradient before it sums for the weight. Otherwise a
+    gradient with a large mean would make that sum a small difference of large ones.
+    """
     x, weight, bias = call.x, call.weight, call.bias
     scale = inv_std if weight is None else inv_std * weight
+    z = zero_masked(_widen(x) - _along_channels(mean, x), call.mask) * _along_channels(scale, x)
     shift = bias
-    if offset is not None:
-        shift = -offset * scale if bias is None else bias - offset * scale
-    z = zero_masked(_widen(x) - _along_channels(pivot, x), call.mask) * _along_channels(scale, x)
+    if call.batch_stats:
+        left = z.sum(_other_axes(z)) / _count(z, call.mask).clamp(min=1)
+        if drift is not None:
+            left = left - drift * scale
+        shift = -left if bias is None else bias - left
     if shift is not None:
         z = z + _along_channels(shift, x)
     residual, dtype = call.residual, x.dtype
@@ -120,8 +136,7 @@ def with_batch_moments(call: Call, moments: Moments) -> Tensor:
     # An overflowed variance becomes NaN: as infinity it would give a finite, wrong output.
     variance = torch.where(torch.isinf(moments.variance), float("nan"), moments.variance)
     mean = moments.pivot + moments.offset.detach()
-    rounding = moments.offset - (mean - moments.pivot)
-    return transform(call, mean, rounding, torch.rsqrt(variance + call.eps))
+    return transform(call, mean, moments.drift, torch.rsqrt(variance + call.eps))
 
 
 def with_running_statistics(call: Call) -> Tensor:

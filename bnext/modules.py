@@ -105,7 +105,7 @@ class _LeafUnderFx:
     which costs an eager call less than a wrapper would, and which Dynamo knows it may skip.
     """
 
-    def __get__(self, layer: Any, owner: type) -> Any:
+    def __get__(self, layer: Any, owner: Any) -> Any:
         holder = owner if layer is None else layer
         return holder._call_as_usual if Module.__call__ is _usual_call else holder._call_as_leaf
 

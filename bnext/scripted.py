@@ -73,7 +73,7 @@ def normalize(
     updates = formula.updated_state(call, moments, moments.values >= 2)
     if running_mean is not None and running_var is not None:
         zeros = _overwrite(running_mean, updates[0][1]) + _overwrite(running_var, updates[1][1])
-        moments = formula.Moments(moments[0], moments[1], moments[2] + zeros, moments[3])
+        moments = formula.Moments(moments[0], moments[1], moments[2] + zeros, moments[3], None)
     if counter is not None:
         counter.copy_(updates[-1][1])
     return formula.with_batch_moments(call, moments)

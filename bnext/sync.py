@@ -42,8 +42,11 @@ class Gather:
         pivot = (shares * pivots).sum(0)
         means = torch.where(counts > 0, pivots - pivot + offsets, 0)
         offset = (shares * means).sum(0)
-        variance = (shares * (variances + (means - offset).square())).sum(0)
-        return Moments(count.amax(), pivot, offset, variance)
+        drifts = means - offset
+        # Any sum that rounding leaves them would reach the weight's gradient, times the count.
+        drifts = drifts - (shares * drifts).sum(0)
+        variance = (shares * (variances + drifts.square())).sum(0)
+        return Moments(count.amax(), pivot, offset, variance, drifts[dist.get_rank(self.group)])
 
 
 class _Stack(torch.autograd.Function):

@@ -35,11 +35,11 @@ class Batch:
 
     def __init__(
         self, rank, sizes, tail=(3, 2), dtype=torch.float64, device="cpu", activation=None,
-        residual=False, masked=False, group=None, mean=3.0,
+        residual=False, masked=False, group=None, mean=3.0, grad_mean=0.0,
     ):  # fmt: skip
         shape = (sum(sizes), CHANNELS, *tail)
         x, grad, skip = torch.randn(3, *shape).to(device, dtype)
-        x = x + mean
+        x, grad = x + mean, grad + grad_mean
         mask = (torch.rand(shape[0], *tail) < 0.6).to(device) if masked else None
         if masked:
             x = x.masked_fill(~mask.unsqueeze(1), torch.nan)
@@ -102,6 +102,12 @@ CASES = {
     "volume": {"sizes": (1, 2, 1, 1), "tail": (2, 3, 2), "dtype": torch.bfloat16},
     "count beyond float16": {"sizes": (1, 2, 0, 1), "tail": (70001,), "dtype": torch.float16},
     "large mean": {"sizes": (9, 1, 4, 2), "dtype": torch.float32, "mean": 1e6},
+    "large gradient mean": {
+        "sizes": (9, 1, 4, 2),
+        "tail": (56, 56),
+        "dtype": torch.float32,
+        "grad_mean": 30.0,
+    },
 }
 
 

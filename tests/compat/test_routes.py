@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from backends import needs_gpu
-from oracle import assert_close
+from cases import Case, build, check_call, forward
+from oracle import assert_close, expected
 from torch import nn
 from twins import assert_same, images, sequences, step, twins
 
@@ -54,8 +56,27 @@ def test_formula_is_accurate(device, no_kernels, name, masked):
     mask = torch.ones_like(x[:, 0], dtype=torch.bool) if masked else None
     exact = x.double().contiguous()
     centred = exact - exact.mean((0, 2, 3), keepdim=True)
-    expected = centred / (centred.square().mean((0, 2, 3), keepdim=True) + 1e-5).sqrt()
-    assert_close(bnext.batch_norm(x, None, None, training=True, mask=mask), expected)
+    reference = centred / (centred.square().mean((0, 2, 3), keepdim=True) + 1e-5).sqrt()
+    assert_close(bnext.batch_norm(x, None, None, training=True, mask=mask), reference)
+
+
+@pytest.mark.parametrize("mask", [None, "random"])
+@pytest.mark.parametrize("layout", ["planar", "channels_last"])
+def test_formula_under_a_gradient_with_a_large_mean(device, no_kernels, layout, mask):
+    """The weight's gradient is exactly 0 under a constant gradient, such as that of y.sum()."""
+    call = build(Case((32, 4, 56, 56), layout=layout, mask=mask), device)
+    for grad in (torch.randn_like(call.x) + 30, *(torch.full_like(call.x, c) for c in (1, 0.37))):
+        check_call(replace(call, grad=grad))
+
+
+def test_backward_with_a_graph_under_a_gradient_with_a_large_mean(device):
+    call = build(Case((32, 4, 56, 56)), device)
+    call = replace(call, grad=torch.randn_like(call.x) + 30)
+    reference = expected(call)["grad_weight"]
+    weight = call.weight.requires_grad_()
+    assert_close(
+        *torch.autograd.grad(forward(call), weight, call.grad, create_graph=True), reference
+    )
 
 
 def test_formula_gives_no_finite_wrong_number(device, no_kernels):
