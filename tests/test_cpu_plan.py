@@ -81,6 +81,13 @@ def test_choices_on_two_threads(shape, expected):
     assert {key: chosen[key] for key in expected} == expected
 
 
+@pytest.mark.parametrize(("channels", "streams"), [(512, False), (1024, True)])
+def test_inference_keeps_a_larger_output_in_cache(channels, streams):
+    assert plan(32, channels, 196, 4, 2)["streams"]
+    chosen = plan(32, channels, 196, 4, 2, sums=False)
+    assert (chosen["streams"], chosen["planar"]) == (streams, not streams)
+
+
 @pytest.mark.parametrize(
     "arguments", [(0, 1, 1, 4, 1), (1, 1, 1, 3, 1), (1, 1, 1, 4, 0), (2**30, 2**30, 1, 4, 1)]
 )

@@ -19,7 +19,7 @@ py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int eleme
   const DType dtype = element_bytes == 2   ? DType::bf16
                       : element_bytes == 4 ? DType::f32
                                            : DType::f64;
-  const cpu::Layout layout = cpu::make_layout({outer, channels, inner}, dtype);
+  const cpu::Layout layout = cpu::make_layout({outer, channels, inner}, dtype, !sums);
   const cpu::Plan plan = cpu::make_plan(layout, {sums, false, 2}, threads);
   py::list shares;
   for (int worker = 0; worker < plan.workers(); ++worker) {

@@ -16,8 +16,9 @@ constexpr int64_t most_columns = 2048, most_planes = 128;
 constexpr int64_t group_bytes = 128 << 10;
 // Shorter contiguous reads defeat the hardware prefetcher.
 constexpr int64_t shortest_read = 4096;
-// A worker's share of a call's tensors, from which writing past the cache is faster.
-constexpr int64_t streaming_bytes = 8 << 20;
+// A worker's share of a call's tensors, from which writing past the cache is faster. A plain map
+// has no second read or third tensor for its output to evict, so it gains only from twice that.
+constexpr int64_t usual_streaming_bytes = 8 << 20, map_streaming_bytes = 16 << 20;
 
 // Costs, as the time that so many float32 elements take: waking a thread; two barriers and the sums
 // that cross between cores; and one column's coefficients.
@@ -31,7 +32,7 @@ int64_t power_of_two_below(int64_t limit) {
 
 // Short planes waste lanes, but columns need each coefficient repeated, which takes many samples to
 // repay.
-bool walks_planes(const Shape& shape, int64_t bytes) {
+bool walks_planes(const Shape& shape, int64_t bytes, int64_t streaming_bytes) {
   const int64_t inner = shape.inner;
   if (inner == 1) return false;
   if (inner < widest_pack) return inner > 2 * shape.outer;
@@ -102,11 +103,13 @@ double estimate(const Layout& layout, int64_t blocks, bool sums, int64_t effort,
 
 }  // namespace
 
-Layout make_layout(const Shape& given, DType dtype) {
+Layout make_layout(const Shape& given, DType dtype, bool only_maps) {
   Shape shape = given;
   if (shape.channels == 1) shape = {1, 1, shape.per_channel()};
   if (shape.per_channel() == 0) shape = {0, shape.channels, 1};
-  Layout layout{shape, element_bytes(dtype), walks_planes(shape, element_bytes(dtype))};
+  const int64_t bytes = element_bytes(dtype);
+  const int64_t streaming_bytes = only_maps ? map_streaming_bytes : usual_streaming_bytes;
+  Layout layout{shape, bytes, streaming_bytes, walks_planes(shape, bytes, streaming_bytes)};
   layout.planar ? lay_out_planes(layout) : lay_out_columns(layout);
   return layout;
 }
@@ -142,7 +145,7 @@ Plan make_plan(const Layout& layout, const Load& load, int threads) {
     plan.group = std::min(plan.group, std::max(cached, narrowest));
   }
   plan.streams = layout.is_aligned() &&
-                 load.tensors * layout.tensor_bytes() >= plan.workers() * streaming_bytes;
+                 load.tensors * layout.tensor_bytes() >= plan.workers() * layout.streaming_bytes;
   return plan;
 }
 

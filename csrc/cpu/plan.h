@@ -40,6 +40,7 @@ struct Range {
 struct Layout {
   Shape shape;
   int64_t element_bytes;
+  int64_t streaming_bytes;  // a worker's share of a call's tensors, from which to bypass the cache
   bool planar;
   int64_t rows = 0;
   int64_t width = 0;     // planar: elements in a segment. Otherwise: columns
@@ -63,7 +64,8 @@ struct Layout {
   constexpr int64_t columns_per_channel() const { return fold * shape.inner; }
 };
 
-Layout make_layout(const Shape& shape, DType dtype);
+// `only_maps` is for a call that reads x once, writes y and touches no other element tensor.
+Layout make_layout(const Shape& shape, DType dtype, bool only_maps = false);
 
 // The workers form a grid: each has one part of the channels and one part of the blocks, and walks
 // its channels in groups. With one part of blocks, a worker finishes each group while that is in
