@@ -293,6 +293,25 @@ def test_selective_checkpoint_inside_the_graph(device):
     )
 
 
+def test_generated_code_without_buffers_or_parameters(device):
+    ours, stock = layer_twins(device, affine=False, track_running_stats=False)
+    compiled = torch.compile(lambda x: ours(x, x), fullgraph=True)
+    x = images(device).contiguous(memory_format=torch.channels_last)
+    assert_same(step(ours, x, run=compiled), step(stock, x, run=lambda x: stock(x, x)))
+
+
+def test_graph_sees_the_buffers_before_and_after_the_update(device):
+    def change(model, x):
+        before = model.bn.running_mean * 2
+        model(x)
+        return model.bn.running_mean - before
+
+    ours, stock = layer_twins(device)
+    x = images(device)
+    assert_same(torch.compile(change, fullgraph=True)(ours, x), change(stock, x))
+    assert_same(ours.state_dict(), stock.state_dict())
+
+
 def test_counter_that_the_kernels_cannot_write(device):
     ours, stock = (model.type(torch.float64).to(device) for model in layer_twins(device))
     x = images(device)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from backends import needs_gpu
-from cases import Case, build, check_call, forward
+from cases import DTYPES, Case, build, check_call, forward, run
 from oracle import assert_close, expected
 from torch import nn
 from twins import assert_same, images, sequences, step, twins
@@ -110,6 +110,21 @@ def test_formula_lays_out_as_stock(device, no_kernels, order, options):
         residual=x.contiguous() if options == "residual" else None,
     )
     assert y.stride() == nn.functional.batch_norm(*arguments).stride()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("layout", ["planar", "channels_last", "gapped"])
+@pytest.mark.parametrize("shape", [(3, 5, 4, 2), (3, 1, 4, 1), (1, 5, 1, 2), (0, 5, 4, 2)], ids=str)
+def test_direct_allocation_gives_what_torch_would(device, shape, layout, dtype):
+    """Deterministic mode, which fills new tensors, makes the kernels allocate through torch."""
+    case = Case(shape, dtype, layout=layout, activation="relu", residual=True)
+    direct = run(build(case, device))
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        usual = run(build(case, device))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(direct, usual, rtol=0, atol=0, check_stride=True)
 
 
 def test_function_applied_directly_is_routed():
