@@ -9,6 +9,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ _graph_task = _find("_C._current_graph_task_id", _perhaps)
 _tracing_mode = _find("_C._get_dispatch_mode", _perhaps)
 _MODE_KEYS = [_find(f"_C._TorchDispatchModeKey.{key}", None) for key in ("PROXY", "FAKE")]
 _transforms_active = _find("_C._are_functorch_transforms_active", _perhaps)
-_KNOWS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
+_duals = forward_ad if hasattr(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
 _HAS_EXPORT_FLAG = hasattr(compiler, "_is_exporting_flag")
 # The frames that lead to a recomputation: a non-reentrant checkpoint's, and those from which
 # compiled and eager autograd call a function's `backward`.
@@ -61,23 +62,26 @@ fills_new_tensors: Callable[[], bool] = _find("_C._get_deterministic_algorithms"
 """Whether `torch.empty` may fill what it returns, as those allocators never do."""
 
 
+def has_duals() -> bool:
+    """Whether forward AD is at work."""
+    return _duals._current_level >= 0
+
+
 def is_transformed() -> bool:
     """Whether torch.func or forward AD is at work."""
-    return _transforms_active() or not _KNOWS_DUAL_LEVEL or forward_ad._current_level >= 0
+    return _transforms_active() or has_duals()
 
 
 def is_observed() -> bool:
-    """Whether any tracer, transform or dispatch mode needs to see the operators that run.
+    """Whether a tracer other than Dynamo, a transform or a dispatch mode must see what runs.
 
     This is the eager path's one check, so it calls no Python function that it can avoid.
     """
     return (
-        is_dynamo_compiling()
-        or _dispatch_modes()
+        _dispatch_modes()
         or _transforms_active()
         or _jit_tracing()
-        or not _KNOWS_DUAL_LEVEL
-        or forward_ad._current_level >= 0
+        or _duals._current_level >= 0
         or (_function_modes() and _pre_dispatch_modes())
     )
 
@@ -174,7 +178,7 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return _find("_disable_dynamo", torch.compiler.disable)(function)
 
 
-def unguarded(function: Callable[[], str]) -> Callable[[], str]:
+def unguarded(function: Callable[..., Any]) -> Callable[..., Any]:
     """torch.compiler.assume_constant_result, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

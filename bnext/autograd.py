@@ -65,7 +65,14 @@ class BatchNormFunction(torch.autograd.Function):
         if strides is not None and x.stride() != strides:  # a saved-tensor hook changed them
             x = x.new_empty_strided(x.shape, strides).copy_(x)
         need_x, need_weight, need_bias, need_residual, _ = ctx.needs_input_grad
-        if is_grad_enabled() or is_observed() or type(grad) is not Tensor or not has_storage(grad):
+        compiling = is_dynamo_compiling()
+        if (
+            compiling
+            or is_grad_enabled()
+            or is_observed()
+            or type(grad) is not Tensor
+            or not has_storage(grad)
+        ):
             saved = gradients.Saved(
                 x, weight, bias, residual, mask, stats, gates, training, code, parameter
             )
@@ -78,7 +85,7 @@ class BatchNormFunction(torch.autograd.Function):
                 need_x, need_weight, need_bias, need_residual, gather,
             )  # fmt: skip
         # Autograd frees only what was saved, and a training loop may keep every step's loss.
-        if not is_dynamo_compiling() and not keeps_graph():
+        if not compiling and not keeps_graph():
             ctx.state = None
         return dx, dweight, dbias, dresidual, None
 

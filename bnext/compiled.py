@@ -53,7 +53,7 @@ batch_norm = torch.ops.bnext.batch_norm.default
 
 @_private.unguarded
 def variant() -> str:
-    """Which expansion to use. Empty for an export, whose graph must not hold the operator."""
-    if _private.is_exporting():
+    """Which expansion to use. Empty where an export or a transform must see standard operators."""
+    if _private.is_exporting() or _private.is_transformed():
         return ""
     return f"{'kernels' if uses_kernels else 'formula'} {REVISION}"

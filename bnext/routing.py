@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from . import _native, _private, fallback, formula, ops
-from ._private import is_observed, is_recomputing, is_recording, is_transformed
+from ._private import has_duals, is_observed, is_recomputing, is_recording, is_transformed
 from .activations import CODES, Activation, resolve
 from .autograd import run_kernels
 from .call import Call, check, check_numbers, residual_fuses
@@ -45,7 +45,8 @@ def normalize(
         and (mask is None or type(mask) is Tensor or type(mask) is Parameter)
         and (x.is_cpu or x.is_cuda)
     )
-    if plain and not is_observed():
+    compiling = is_dynamo_compiling()
+    if plain and not compiling and not is_observed():
         if batch_stats and is_recomputing():
             mean = variance = counter = None
         try:
@@ -77,16 +78,14 @@ def normalize(
     )  # fmt: skip
     if failure is not None:
         return _recover(Call(*fields), gather, failure)
-    plain = plain and not is_transformed()
-    compiling = is_dynamo_compiling()
     # Each global that Dynamo reads on the way here is a guard to check on every call.
-    if plain and compiling and (expansion := variant()):
+    if plain and compiling and (expansion := variant()) and not has_duals():
         return compiled_batch_norm(*fields, expansion)
     if is_recording():
         return _record(Call(*fields), gather)
     call = Call(*fields)
     check(call, gather is not None)
-    if plain:
+    if plain and not is_transformed():
         return _under_dispatch_mode(call, gather)
     return fallback.without_kernels(call, Context.COMPILED if compiling else Context.EAGER, gather)
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import config as inductor_config
 from torch._inductor.utils import run_and_get_code
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from twins import Packed, Padded, assert_same, images, randomise, sequences, step, twins
 
@@ -199,6 +200,16 @@ def test_transform_inside_the_graph(device):
     x = images(device)
     gradient = traced(torch.func.grad(lambda x: ours(x).sin().sum()))
     assert_same(gradient(x), torch.func.grad(lambda x: stock(x).sin().sum())(x))
+
+
+def test_forward_ad_around_a_graph_that_was_compiled_without(device):
+    ours, stock = layer_twins(device)
+    compiled = torch.compile(ours, backend="eager")
+    x = images(device)
+    assert_same(compiled(x), stock(x))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x.cos())
+        assert_same(*(forward_ad.unpack_dual(model(dual)).tangent for model in (compiled, stock)))
 
 
 def test_hooks_and_module_compile(device):
