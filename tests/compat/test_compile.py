@@ -331,12 +331,14 @@ def test_counter_that_the_kernels_cannot_write(device):
 
 @needs_gpu
 def test_cuda_graphs(route):
+    torch._dynamo.utils.counters.clear()
     ours, stock = layer_twins("cuda", momentum=None)
     compiled = torch.compile(ours, fullgraph=True, mode="reduce-overhead")
     for _ in range(4):  # warm-up, capture, replay
         torch.compiler.cudagraph_mark_step_begin()
         x = images("cuda")
         assert_same(step(ours, x, run=compiled), step(stock, x))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0
 
 
 @needs_gpu
