@@ -4,30 +4,16 @@ Dynamo records it as the one operator `bnext::batch_norm`, which is expanded aft
 Python instead would leave four times as many guards to check on every call.
 """
 
-import hashlib
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _native, _private, fallback, ops
+from . import _private, fallback, ops
 from .call import Call, check, needs_grad
 
 uses_kernels = True
 """False compiles the formula in their place, for tests and benchmarks. It is read while tracing."""
-
-
-def _revision() -> str:
-    """Torch caches the expansion on disk by its arguments, so one of them identifies this code."""
-    build = Path(_native.kernels.__file__).stat()  # it decides the size of the gates
-    digest = hashlib.sha256(repr((build.st_size, build.st_mtime)).encode())
-    for file in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()[:12]
-
-
-REVISION = _revision()
 
 
 def _expand(*arguments: Any) -> Tensor:
@@ -56,4 +42,4 @@ def variant() -> str:
     """Which expansion to use. Empty where an export or a transform must see standard operators."""
     if _private.is_exporting() or _private.is_transformed():
         return ""
-    return f"{'kernels' if uses_kernels else 'formula'} {REVISION}"
+    return f"{'kernels' if uses_kernels else 'formula'} {ops.REVISION}"

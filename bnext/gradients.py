@@ -118,24 +118,20 @@ class OperatorFunction(torch.autograd.Function):
         order: ops.Order,
     ) -> tuple[Tensor, Tensor]:
         code = CODES[call.activation]
-        inputs, settings = (x, weight, bias, residual, call.mask), (code, call.activation_parameter)
+        inputs = x, weight, bias, residual, call.mask
+        settings = code, call.activation_parameter, order
+        last = call.eps, *settings, ops.REVISION
         running = call.running_mean, call.running_var
         if updates:
-            y, stats, gates = torch.ops.bnext.train(
-                *inputs, *running, call.counter, call.momentum, call.eps, *settings, order
-            )
+            outputs = torch.ops.bnext.train(*inputs, *running, call.counter, call.momentum, *last)
         else:
-            y, stats, gates = torch.ops.bnext.forward(
-                *inputs,
-                *((None, None) if call.batch_stats else running),
-                call.eps,
-                *settings,
-                order,
-            )
+            given = (None, None) if call.batch_stats else running
+            outputs = torch.ops.bnext.forward(*inputs, *given, *last)
+        y, stats, gates = outputs
         for_slope = residual if code and gates is None else None
         ctx.save_for_backward(x, weight, bias, for_slope, call.mask, stats, gates)
         ctx.mark_non_differentiable(stats)
-        ctx.settings, ctx.eps = (call.batch_stats, *settings, order), call.eps
+        ctx.settings, ctx.eps = (call.batch_stats, *settings), call.eps
         return y, stats
 
     @staticmethod

@@ -8,7 +8,9 @@ The gates' bits follow the memory order of x, which a compiler may change betwee
 directions. So an operator that makes or reads them is told an `order`, and brings x into it.
 """
 
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,6 +38,21 @@ _STABLE_ORDERS = {
 library = torch.library.Library("bnext", "DEF")
 
 
+def _revision() -> str:
+    build = Path(_native.kernels.__file__).stat()
+    digest = hashlib.sha256(repr((build.st_size, build.st_mtime)).encode())
+    for file in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+REVISION = _revision()
+"""Identifies this code and build, which decide an expansion and the sizes of `stats` and the gates.
+
+Torch's caches on disk know a graph only by its operators and their arguments, so this is one.
+"""
+
+
 def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Any], Any]:
     """Define an operator whose implementation is the decorated function."""
     name = schema.partition("(")[0]
@@ -59,7 +76,7 @@ def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Any], Any]:
 
 def _fake_forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Outputs:
     channels, gates = x.size(1), None
-    if (order := rest[-1]) is not None:
+    if (order := rest[-2]) is not None:
         x = x.contiguous(memory_format=order)
         inner = int(x.stride(1))
         sizes = int(x.numel() // channels // inner), int(channels), inner
@@ -75,8 +92,8 @@ _SETTINGS = "int activation, float parameter, MemoryFormat? order"
 
 
 @_operator(
-    f"forward({_INPUTS}, Tensor? running_mean, Tensor? running_var, float eps, {_SETTINGS}) "
-    "-> (Tensor, Tensor, Tensor)",
+    f"forward({_INPUTS}, Tensor? running_mean, Tensor? running_var, float eps, {_SETTINGS}, "
+    "str revision) -> (Tensor, Tensor, Tensor)",
     _fake_forward,
 )
 def _forward(
@@ -91,6 +108,7 @@ def _forward(
     activation: int,
     parameter: float,
     order: Order,
+    revision: str,
 ) -> Outputs:
     """Return (y, stats, gates). It uses batch statistics unless running ones are given."""
     return _native.kernels.forward(
@@ -102,7 +120,7 @@ def _forward(
 
 @_operator(
     f"train({_INPUTS}, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? counter, "
-    f"float? momentum, float eps, {_SETTINGS}) -> (Tensor, Tensor, Tensor)",
+    f"float? momentum, float eps, {_SETTINGS}, str revision) -> (Tensor, Tensor, Tensor)",
     _fake_forward,
 )
 def _train(
@@ -119,6 +137,7 @@ def _train(
     activation: int,
     parameter: float,
     order: Order,
+    revision: str,
 ) -> Outputs:
     if is_recomputing():  # a checkpoint around a compiled graph runs that graph twice
         mean = variance = counter = None
@@ -191,7 +210,7 @@ def can_run(call: Call) -> bool:
     try:
         with _private.without_modes():
             empty = torch.empty(0, 0, device=device)
-            _forward(empty, None, None, None, None, None, None, 1, 0, 0, None)
+            _forward(empty, None, None, None, None, None, None, 1, 0, 0, None, REVISION)
     except _native.Unavailable as reason:
         _native.warn_once(reason)
         return False

@@ -1,3 +1,4 @@
+import uuid
 from functools import partial
 
 import pytest
@@ -182,11 +183,11 @@ def test_operators_pass_opcheck(device, batch_stats, gated):
     running = (None, None) if batch_stats else (mean, variance)
     order = torch.contiguous_format if gated else None
     settings = bnext.activations.CODES["relu" if gated else "silu"], 1.0, order
-    torch.library.opcheck(torch.ops.bnext.forward, (*inputs, mask, *running, 1e-5, *settings))
-    y, *kept = torch.ops.bnext.forward(*inputs, mask, *running, 1e-5, *settings)
+    torch.library.opcheck(torch.ops.bnext.forward, (*inputs, mask, *running, 1e-5, *settings, ""))
+    y, *kept = torch.ops.bnext.forward(*inputs, mask, *running, 1e-5, *settings, "")
     arguments = y, *inputs, mask, *kept, batch_stats, *settings, True, batch_stats, True, True
     torch.library.opcheck(torch.ops.bnext.backward, arguments)
-    arguments = *inputs, mask, mean, variance, counter, None, 1e-5, *settings
+    arguments = *inputs, mask, mean, variance, counter, None, 1e-5, *settings, ""
     torch.library.opcheck(torch.ops.bnext.train, arguments)
     torch.library.opcheck(torch.ops.bnext.is_first_pass, (x.device,))
 
@@ -321,6 +322,22 @@ def test_graph_sees_the_buffers_before_and_after_the_update(device):
     x = images(device)
     assert_same(torch.compile(change, fullgraph=True)(ours, x), change(stock, x))
     assert_same(ours.state_dict(), stock.state_dict())
+
+
+def test_disk_cache_is_not_reused_after_a_rebuild(device, monkeypatch):
+    def misses():
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        actual = step(ours, x, run=torch.compile(lambda x: ours(x, x), fullgraph=True))
+        assert_same(actual, step(stock, x, run=lambda x: stock(x, x)))
+        return torch._dynamo.utils.counters["inductor"]["fxgraph_cache_miss"]
+
+    ours, stock = layer_twins(device)
+    x = images(device).contiguous(memory_format=torch.channels_last)
+    misses()
+    assert misses() == 0
+    monkeypatch.setattr(bnext.ops, "REVISION", uuid.uuid4().hex)
+    assert misses() > 0
 
 
 def test_counter_that_the_kernels_cannot_write(device):
