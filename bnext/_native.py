@@ -11,7 +11,7 @@ import _bnext
 from . import _private
 from .layout import empty_output
 
-INTERFACE = 2
+INTERFACE = 3
 
 Refused = _bnext.Refused
 Unavailable = _bnext.Unavailable

@@ -1,12 +1,10 @@
-"""Every private torch call that bnext makes.
+"""Every private torch call that bnext makes, but for those to Inductor's code generator.
 
 Where a version of torch lacks one, its stand-in gives the answer that leads to a slower route
 which is always right.
 """
 
 import contextlib
-import copy
-import functools
 import inspect
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -140,26 +138,6 @@ def may_repeat() -> bool:
     while frame and frame.f_globals.get("__name__") != "torch._higher_order_ops.wrap":
         frame = frame.f_back
     return frame is not None
-
-
-@functools.cache
-def generate_direct_calls(operator: Any) -> None:
-    """Have Inductor's Python wrapper call `operator.direct` in place of the operator.
-
-    Going through the dispatcher to a Python function takes longer than a small batch norm does.
-    """
-
-    def generate(node: Any, _: object) -> None:
-        direct = copy.copy(node)
-        direct.python_kernel_name += ".direct"
-        V.graph.wrapper_code.generate_fallback_kernel(direct)
-
-    with contextlib.suppress(ImportError, AttributeError):
-        from torch._inductor.codegen import custom_extern_kernel_codegen as registry
-        from torch._inductor.virtualized import V
-
-        generator = registry.CustomCodegen(python=generate)
-        registry.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operator}"] = generator
 
 
 def raw_apply(function: Any) -> Callable[..., Any]:

@@ -35,7 +35,7 @@ def _by_operator(grad: Tensor, saved: Saved, needs: tuple[bool, ...]) -> list[Te
     # An operator may not return its own argument.
     passes_through = needs[3] and saved.activation == 0 and saved.mask is None
     *grads, by_residual = torch.ops.bnext.backward(
-        grad, *saved, *needs[:3], needs[3] and not passes_through
+        grad, *saved, *needs[:3], needs[3] and not passes_through, ops.REVISION
     )
     return [*grads, grad if passes_through else by_residual]
 

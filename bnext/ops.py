@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from . import _native, _private
+from ._inductor import call_directly
 from ._private import is_recomputing
 from .call import Call, residual_fuses
 from .formula import Moments
@@ -47,14 +48,19 @@ def _revision() -> str:
 
 
 REVISION = _revision()
-"""Identifies this code and build, which decide an expansion and the sizes of `stats` and the gates.
+"""Identifies this code and build, which decide the graph, its outputs' sizes and its wrapper.
 
 Torch's caches on disk know a graph only by its operators and their arguments, so this is one.
 """
 
 
-def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Any], Any]:
-    """Define an operator whose implementation is the decorated function."""
+def _operator(
+    schema: str, fake: Callable[..., Any], like_x: tuple[int, ...] = ()
+) -> Callable[[Any], Any]:
+    """Define an operator whose implementation is the decorated function.
+
+    After the schema's arguments, that may be given tensors to put the outputs `like_x` into.
+    """
     name = schema.partition("(")[0]
 
     def define(real: Any) -> Any:
@@ -65,7 +71,7 @@ def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Any], Any]:
         operator.direct = real
 
         def traced(*arguments: Any) -> Any:
-            _private.generate_direct_calls(operator)  # not at import, which it would slow down
+            call_directly(operator, like_x)  # not at import, which it would slow down
             return fake(*arguments)
 
         torch.library.register_fake(operator, traced, lib=library)
@@ -95,6 +101,7 @@ _SETTINGS = "int activation, float parameter, MemoryFormat? order"
     f"forward({_INPUTS}, Tensor? running_mean, Tensor? running_var, float eps, {_SETTINGS}, "
     "str revision) -> (Tensor, Tensor, Tensor)",
     _fake_forward,
+    like_x=(0,),
 )
 def _forward(
     x: Tensor,
@@ -109,12 +116,13 @@ def _forward(
     parameter: float,
     order: Order,
     revision: str,
+    into_y: Tensor | None = None,
 ) -> Outputs:
     """Return (y, stats, gates). It uses batch statistics unless running ones are given."""
     return _native.kernels.forward(
         x if order is None else x.contiguous(memory_format=order), weight, bias, residual, mask,
         mean, variance, None, mean is None, 0.0, eps, activation, parameter,
-        1 if order is None else 2, None,
+        1 if order is None else 2, None, into_y,
     )  # fmt: skip
 
 
@@ -122,6 +130,7 @@ def _forward(
     f"train({_INPUTS}, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? counter, "
     f"float? momentum, float eps, {_SETTINGS}, str revision) -> (Tensor, Tensor, Tensor)",
     _fake_forward,
+    like_x=(0,),
 )
 def _train(
     x: Tensor,
@@ -138,20 +147,21 @@ def _train(
     parameter: float,
     order: Order,
     revision: str,
+    into_y: Tensor | None = None,
 ) -> Outputs:
     if is_recomputing():  # a checkpoint around a compiled graph runs that graph twice
         mean = variance = counter = None
     return _native.kernels.forward(
         x if order is None else x.contiguous(memory_format=order), weight, bias, residual, mask,
         mean, variance, counter, True, momentum, eps, activation, parameter,
-        1 if order is None else 2, None,
+        1 if order is None else 2, None, into_y,
     )  # fmt: skip
 
 
 def _fake_backward(
     _: Tensor, x: Tensor, weight: Any, bias: Any, *rest: Any
 ) -> tuple[Tensor | None, ...]:
-    order, need_x, need_weight, need_bias, need_residual = rest[-5:]
+    order, need_x, need_weight, need_bias, need_residual = rest[-6:-1]
     if order is not None:
         x = x.contiguous(memory_format=order)
     return (
@@ -164,9 +174,10 @@ def _fake_backward(
 
 @_operator(
     f"backward(Tensor grad, {_INPUTS}, Tensor stats, Tensor? gates, bool batch_stats, {_SETTINGS}, "
-    "bool need_x, bool need_weight, bool need_bias, bool need_residual) "
+    "bool need_x, bool need_weight, bool need_bias, bool need_residual, str revision) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     _fake_backward,
+    like_x=(0, 3),
 )
 def _backward(
     grad: Tensor,
@@ -185,11 +196,14 @@ def _backward(
     need_weight: bool,
     need_bias: bool,
     need_residual: bool,
+    revision: str,
+    into_x: Tensor | None = None,
+    into_residual: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     return _native.kernels.backward(
         grad, x if order is None else x.contiguous(memory_format=order), weight, bias, residual,
         mask, stats, gates, batch_stats, activation, parameter, need_x, need_weight, need_bias,
-        need_residual, None,
+        need_residual, None, into_x, into_residual,
     )  # fmt: skip
 
 

@@ -58,6 +58,7 @@ def forward(
     activation_parameter: float,
     keep: int,
     gather: Callable[[Tensor], Tensor] | None,
+    into_y: Tensor | None = None,
     /,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Return (y, stats, gates). Tensors may have any strides, and x may be empty.
@@ -72,6 +73,8 @@ def forward(
 
     gather(local) takes this rank's (fields, C) partial and returns every rank's, (ranks, fields,
     C). It is called exactly once with batch_stats, before anything is changed.
+
+    into_y becomes y in place of a new tensor. It has y's strides, and overlaps no other argument.
     """
 
 def backward(
@@ -91,6 +94,8 @@ def backward(
     need_bias: bool,
     need_residual: bool,
     gather: Callable[[Tensor], Tensor] | None,
+    into_x: Tensor | None = None,
+    into_residual: Tensor | None = None,
     /,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """Return the gradients of (x, weight, bias, residual), None for those not needed.
@@ -98,7 +103,8 @@ def backward(
     The values of weight and bias are not read: they give their gradients' dtype. `residual` is
     needed only under an activation without `gates`. With no activation and no mask, the residual's
     gradient is `grad` itself. gather is called exactly once with batch_stats, whatever is needed;
-    the gradients of weight and bias are this rank's own.
+    the gradients of weight and bias are this rank's own. into_x and into_residual are to their
+    gradients what into_y is to y.
     """
 
 def gate_bytes(like: Tensor, outer: int, channels: int, inner: int, /) -> int:

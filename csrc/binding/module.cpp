@@ -39,8 +39,9 @@ T convert_argument(py::handle argument, size_t place) {
 
 template <class... Parameters, size_t... place>
 py::tuple convert_and_call(py::tuple (*function)(Parameters...), PyObject* const* arguments,
-                           std::index_sequence<place...>) {
-  return function(convert_argument<Parameters>(arguments[place], place)...);
+                           size_t count, std::index_sequence<place...>) {
+  return function(
+      convert_argument<Parameters>(place < count ? arguments[place] : Py_None, place)...);
 }
 
 template <class... Parameters>
@@ -48,12 +49,15 @@ constexpr size_t arity(py::tuple (*)(Parameters...)) {
   return sizeof...(Parameters);
 }
 
-template <auto function>
+// The last `optional` arguments default to None.
+template <auto function, size_t optional>
 PyObject* call_by_position(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   try {
-    if (size_t(count) != arity(function)) throw py::type_error("wrong number of arguments");
+    if (size_t(count) > arity(function) || size_t(count) < arity(function) - optional) {
+      throw py::type_error("wrong number of arguments");
+    }
     constexpr auto places = std::make_index_sequence<arity(function)>();
-    return convert_and_call(function, arguments, places).release().ptr();
+    return convert_and_call(function, arguments, count, places).release().ptr();
 #ifdef __GLIBCXX__
   } catch (abi::__forced_unwind&) {  // Python ends a daemon thread that asks for the GIL at exit
     throw;
@@ -64,15 +68,15 @@ PyObject* call_by_position(PyObject*, PyObject* const* arguments, Py_ssize_t cou
   }
 }
 
-template <auto function>
+template <auto function, size_t optional>
 PyMethodDef by_position(const char* name) {
-  const auto erased = reinterpret_cast<void (*)()>(call_by_position<function>);
+  const auto erased = reinterpret_cast<void (*)()>(call_by_position<function, optional>);
   return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
 }
 
 // These run once per layer and step, so they skip pybind11's search for overloads and keywords.
 PyMethodDef frequent_calls[] = {
-    by_position<bnext::forward>("forward"), by_position<bnext::backward>("backward"), {}};
+    by_position<bnext::forward, 1>("forward"), by_position<bnext::backward, 2>("backward"), {}};
 
 template <class Names>
 py::tuple as_tuple(const Names& names) {
@@ -82,7 +86,7 @@ py::tuple as_tuple(const Names& names) {
 }  // namespace
 
 PYBIND11_MODULE(BNEXT_MODULE, module) {
-  module.attr("INTERFACE") = 2;
+  module.attr("INTERFACE") = 3;
   module.attr("ACTIVATIONS") = as_tuple(activation_names);
   module.attr("STATS") = as_tuple(stats_names);
   module.attr("CUDA_ARCHITECTURES") = as_tuple(cuda::architectures());

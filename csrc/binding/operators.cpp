@@ -39,6 +39,13 @@ struct Call {
     return problem;
   }
 
+  Tensor output(py::handle into) {
+    if (into.is_none()) return layout.new_output();
+    const Tensor given = Tensor::write(into);
+    require(layout.elements(given).data() == given.data(), "an output has the wrong strides");
+    return given;
+  }
+
   int64_t gate_bytes() const { return device.gate_bytes(layout.shape(), layout.dtype()); }
 
   template <class Direction>
@@ -75,7 +82,7 @@ py::tuple forward(py::handle x, py::handle weight_object, py::handle bias_object
                   py::handle residual, py::handle mask, py::handle mean_object,
                   py::handle var_object, py::handle counter_object, bool batch_stats,
                   std::optional<double> momentum, double eps, int activation,
-                  double activation_parameter, int keep, py::handle gather) {
+                  double activation_parameter, int keep, py::handle gather, py::handle into_y) {
   const Tensor weight = Tensor::read(weight_object), bias = Tensor::read(bias_object);
   const auto open_buffer = batch_stats ? Tensor::write : Tensor::read;
   const Tensor mean = open_buffer(mean_object), var = open_buffer(var_object);
@@ -103,7 +110,7 @@ py::tuple forward(py::handle x, py::handle weight_object, py::handle bias_object
   require(!batch_stats || problem.shape.per_channel() != 1 || call.mask || !gather.is_none(),
           "there is only one value per channel");
 
-  const Tensor y = layout.new_output();
+  const Tensor y = call.output(into_y);
   problem.y = y.data();
   Tensor stats, gates;
   if (keep >= 1) {
@@ -122,7 +129,8 @@ py::tuple backward(py::handle grad_object, py::handle x, py::handle weight_objec
                    py::handle bias_object, py::handle residual, py::handle mask,
                    py::handle stats_object, py::handle gates_object, bool batch_stats,
                    int activation_code, double activation_parameter, bool need_x, bool need_weight,
-                   bool need_bias, bool need_residual, py::handle gather) {
+                   bool need_bias, bool need_residual, py::handle gather, py::handle into_x,
+                   py::handle into_residual) {
   const Activation activation = make_activation(activation_code, activation_parameter);
   const bool activated = activation.kind != ActivationKind::identity;
   const Tensor weight = Tensor::describe(weight_object), bias = Tensor::describe(bias_object);
@@ -138,8 +146,9 @@ py::tuple backward(py::handle grad_object, py::handle x, py::handle weight_objec
           "the gates do not belong to this input");
 
   const bool residual_is_grad = !activated && !call.mask;
-  const Tensor grad_x = need_x ? layout.new_output() : Tensor();
-  const Tensor grad_residual = need_residual && !residual_is_grad ? layout.new_output() : Tensor();
+  const Tensor grad_x = need_x ? call.output(into_x) : Tensor();
+  const Tensor grad_residual =
+      need_residual && !residual_is_grad ? call.output(into_residual) : Tensor();
   const Tensor grad_weight = need_weight ? weight.empty_like() : Tensor();
   const Tensor grad_bias = need_bias ? bias.empty_like() : Tensor();
 

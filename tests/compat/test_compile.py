@@ -1,3 +1,4 @@
+import re
 import uuid
 from functools import partial
 
@@ -185,7 +186,7 @@ def test_operators_pass_opcheck(device, batch_stats, gated):
     settings = bnext.activations.CODES["relu" if gated else "silu"], 1.0, order
     torch.library.opcheck(torch.ops.bnext.forward, (*inputs, mask, *running, 1e-5, *settings, ""))
     y, *kept = torch.ops.bnext.forward(*inputs, mask, *running, 1e-5, *settings, "")
-    arguments = y, *inputs, mask, *kept, batch_stats, *settings, True, batch_stats, True, True
+    arguments = y, *inputs, mask, *kept, batch_stats, *settings, True, batch_stats, True, True, ""
     torch.library.opcheck(torch.ops.bnext.backward, arguments)
     arguments = *inputs, mask, mean, variance, counter, None, 1e-5, *settings, ""
     torch.library.opcheck(torch.ops.bnext.train, arguments)
@@ -265,6 +266,9 @@ def test_generated_code_is_one_direct_call_per_layer_and_direction(device):
     assert forward.count("bnext.train.default.direct(") == 3
     assert backward.count("bnext.backward.default.direct(") == 3
     assert "async_compile.cpp" not in forward and "async_compile.triton" not in forward
+    if device == "cpu":  # the wrapper lends the last call's dx a buffer that is no longer needed
+        lent = re.findall(r"backward.default.direct\(.*, (buf\d+), \w+\)", backward)[-1]
+        assert re.search(rf"{lent} = .*# reuse", backward)
 
 
 @pytest.mark.parametrize("shape", [(7, 3), (4, 3, 5), (3, 3, 5, 6), (2, 3, 2, 3, 4)], ids=str)
@@ -337,7 +341,18 @@ def test_disk_cache_is_not_reused_after_a_rebuild(device, monkeypatch):
     misses()
     assert misses() == 0
     monkeypatch.setattr(bnext.ops, "REVISION", uuid.uuid4().hex)
-    assert misses() > 0
+    assert misses() == 2
+
+
+def test_kernels_write_into_a_given_output_only_if_it_fits(device):
+    x = images(device)
+    settings = None, None, None, None, None, None, 1e-5, 0, 1.0, None, ""
+    forward, into = partial(torch.ops.bnext.forward.default.direct, x, *settings), x * 0
+    assert forward(into)[0] is into
+    assert_same(into, forward()[0])
+    for wrong in (into[1:], into.float(), into.mT.contiguous().mT, into[:1].expand_as(x), 3):
+        with pytest.raises(bnext._native.Refused):
+            forward(wrong)
 
 
 def test_counter_that_the_kernels_cannot_write(device):
