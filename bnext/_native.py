@@ -11,7 +11,7 @@ import _bnext
 from . import _private
 from .layout import empty_output
 
-INTERFACE = 3
+INTERFACE = 4
 
 Refused = _bnext.Refused
 Unavailable = _bnext.Unavailable
@@ -49,7 +49,13 @@ def use(module: Any) -> Any:
             f"{module.__file__} was built from another version of bnext (interface "
             f"{module.INTERFACE}, expected {INTERFACE}). Install bnext again to rebuild it."
         )
-    module.connect(empty_output, _shares_device, *_private.ALLOCATORS, _private.fills_new_tensors)
+    module.connect(
+        empty_output,
+        _shares_device,
+        *_private.ALLOCATORS,
+        _private.current_card,
+        _private.fills_new_tensors,
+    )
     previous, kernels = kernels, module
     return previous
 

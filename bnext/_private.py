@@ -56,6 +56,8 @@ ALLOCATORS: tuple[Any, Any] = (
 )
 """What torch.compile's generated code allocates with. They take half the time of `new_empty`."""
 
+current_card: Callable[[], int] = _find("_C._cuda_getDevice", torch.cuda.current_device)
+
 fills_new_tensors: Callable[[], bool] = _find("_C._get_deterministic_algorithms", _perhaps)
 """Whether `torch.empty` may fill what it returns, as those allocators never do."""
 

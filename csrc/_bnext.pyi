@@ -31,6 +31,7 @@ def connect(
     shares_device: Callable[[], bool],
     empty_on_cpu: Callable[..., Tensor] | None,
     empty_on_cuda: Callable[..., Tensor] | None,
+    current_card: Callable[[], int],
     fills_new_tensors: Callable[[], bool],
 ) -> None:
     """Supply what needs torch's Python state. Call it once, before anything else.
@@ -38,8 +39,8 @@ def connect(
     empty_output(x, weight, bias) allocates y or dx, dense, for an x that is neither contiguous nor
     channels-last. shares_device() says whether collectives may be running beside our CUDA kernels.
 
-    empty_on_cpu and empty_on_cuda take (sizes, strides, dtype), and allocate on the current device
-    without the dispatcher. They are passed over while fills_new_tensors() is true.
+    empty_on_cpu and empty_on_cuda take (sizes, strides, dtype), and allocate without the dispatcher,
+    the latter on current_card(). They are passed over while fills_new_tensors() is true.
     """
 
 def forward(

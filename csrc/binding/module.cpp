@@ -86,7 +86,7 @@ py::tuple as_tuple(const Names& names) {
 }  // namespace
 
 PYBIND11_MODULE(BNEXT_MODULE, module) {
-  module.attr("INTERFACE") = 3;
+  module.attr("INTERFACE") = 4;
   module.attr("ACTIVATIONS") = as_tuple(activation_names);
   module.attr("STATS") = as_tuple(stats_names);
   module.attr("CUDA_ARCHITECTURES") = as_tuple(cuda::architectures());
@@ -94,7 +94,8 @@ PYBIND11_MODULE(BNEXT_MODULE, module) {
   define_exception<cuda::Unavailable>(module, "Unavailable");
 
   module.def("connect", &bnext::connect, py::arg("empty_output"), py::arg("shares_device"),
-             py::arg("empty_on_cpu"), py::arg("empty_on_cuda"), py::arg("fills_new_tensors"));
+             py::arg("empty_on_cpu"), py::arg("empty_on_cuda"), py::arg("current_card"),
+             py::arg("fills_new_tensors"));
   if (PyModule_AddFunctions(module.ptr(), frequent_calls) != 0) throw py::error_already_set();
   module.def("gate_bytes", &bnext::gate_bytes);
   module.def("instruction_sets", &cpu::instruction_sets);

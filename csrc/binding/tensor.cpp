@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "cuda/backend.h"
-
 namespace bnext {
 namespace {
 
@@ -54,7 +52,7 @@ py::handle dtype_object(DType dtype) {
 }  // namespace
 
 void connect(py::object empty_output, py::object shares_device, py::object empty_on_cpu,
-             py::object empty_on_cuda, py::object fills_new_tensors) {
+             py::object empty_on_cuda, py::object current_card, py::object fills_new_tensors) {
   const py::module_ module = py::module_::import("torch");
   connected = new Torch{find_exchange(module.attr("Tensor")),
                         module.attr("Tensor"),
@@ -69,6 +67,7 @@ void connect(py::object empty_output, py::object shares_device, py::object empty
                         std::move(shares_device),
                         std::move(empty_on_cpu),
                         std::move(empty_on_cuda),
+                        std::move(current_card),
                         std::move(fills_new_tensors),
                         interned("is_neg"),
                         interned("requires_grad"),
@@ -184,7 +183,10 @@ bool Tensor::is_channels_last() const {
 py::handle Tensor::direct_allocator() const {
   if (owned(PyObject_CallNoArgs(torch().fills_new_tensors.ptr())).ptr() != Py_False) return Py_None;
   if (device().type == dlpack::cpu) return torch().empty_on_cpu;
-  const bool is_current = device().type == dlpack::cuda && device().index == cuda::current_device();
+  // Not the CUDA runtime's current device: torch puts off switching to one that has no context.
+  const bool is_current =
+      device().type == dlpack::cuda &&
+      owned(PyObject_CallNoArgs(torch().current_card.ptr())).cast<int>() == device().index;
   return is_current ? torch().empty_on_cuda.ptr() : Py_None;
 }
 

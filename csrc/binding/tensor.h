@@ -26,11 +26,12 @@ inline void require(bool condition, const char* message) {
 struct Torch {
   const dlpack::Exchange* exchange;
   py::object tensor_class, empty_like, cuda_device, float32, float64, float16, bfloat16, uint8;
-  py::object empty_output, shares_device, empty_on_cpu, empty_on_cuda, fills_new_tensors;
+  py::object empty_output, shares_device, empty_on_cpu, empty_on_cuda, current_card,
+      fills_new_tensors;
   py::object is_neg, requires_grad, new_empty, storage_offset, dtype_keyword;  // names, made once
 };
 void connect(py::object empty_output, py::object shares_device, py::object empty_on_cpu,
-             py::object empty_on_cuda, py::object fills_new_tensors);
+             py::object empty_on_cuda, py::object current_card, py::object fills_new_tensors);
 const Torch& torch();
 
 // A tensor, or None.
