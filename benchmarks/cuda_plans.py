@@ -8,6 +8,8 @@ import gzip
 import json
 import math
 import os
+import random
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import count, product
 from pathlib import Path
@@ -24,12 +26,21 @@ from bnext._native import kernels
 from bnext.benchmark.workload import DTYPES
 
 Shape = tuple[int, int, int]  # outer, channels, inner
-Forced = tuple[Any, int, int, int, int, int, int]  # the arguments of force_cuda_plan
+Forced = dict[str, Any]  # the arguments of force_cuda_plan
+Row = dict[str, Any]
 
-AUTO: Forced = ("auto", 0, 0, 0, 0, -1, -1)
 RELU = kernels.ACTIVATIONS.index("relu")
 ARENA_BYTES = 1 << 30
-CALLS = ("forward", "backward", "add forward", "add backward", "eval")
+CALLS = (
+    "forward",
+    "backward",
+    "add forward",
+    "add backward",
+    "eval",
+    "masked forward",
+    "masked backward",
+)
+BLOCKS = ((512, 1), (256, 2), (128, 4), (64, 8), (256, 1), (128, 1))  # threads, and blocks per SM
 
 
 def slab_widths(shape: Shape, size: int) -> list[int]:
@@ -42,91 +53,121 @@ def slab_widths(shape: Shape, size: int) -> list[int]:
     return sorted({min(channels, run // size // inner) for run in (32, 64, 128, 256, 512)})
 
 
-def candidates(shape: Shape, size: int, call: str) -> Iterator[Forced]:
-    yield AUTO
+def geometries(shape: Shape, size: int, call: str) -> Iterator[Forced]:
     sms = torch.cuda.get_device_properties().multi_processor_count
-    total = math.prod(shape) * size
-    for width, threads in product(slab_widths(shape, size), (128, 256, 512)):
-        slabs, capacity = -(-shape[1] // width), sms * 512 // threads
+    for width, (threads, per_sm) in product(slab_widths(shape, size), BLOCKS):
+        slabs, capacity = -(-shape[1] // width), sms * per_sm
+        block = {"slab_channels": width, "threads": threads, "blocks_per_sm": per_sm}
         if call == "eval":
-            for waves in 1, 2, 4, 16:
-                yield "block", width, max(1, waves * capacity // slabs), threads, 0, 0, 0
+            for waves in (1, 2, 4, 16) if threads * per_sm == 512 else ():
+                yield block | {"team": max(1, waves * capacity // slabs)}
             continue
-        stores = (0, 1) if total > 20e6 else (0,)
-        for team, slots, passing in product((1, 2, 3, 4, 6, 8, 12, 16), (0, 999), stores):
-            share = total / team / slabs
-            if (team * slabs >= sms // 2 or share < 1e5) and (team == 1 or share >= threads * 16):
-                yield "cluster" if team > 1 else "block", width, team, threads, slots, 0, passing
-        if threads == 128:
-            continue
-        for passing in stores:
-            yield "stream", width, max(1, capacity // slabs), threads, 0, 0, passing
-        for rounds in {-(-slabs // teams) for teams in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)}:
-            if rounds == 1 or (total / rounds > 5e6 and threads == 512):
-                team = capacity // -(-slabs // rounds)
-                for lookahead, passing in product((0, 4, 10), stores):
-                    yield "grid", width, team, threads, 0, lookahead, passing
+        for team, persists in product((1, 2, 3, 4, 6, 8, 16), (0, 1)):
+            schedule = "cluster" if team > 1 else "block"
+            yield block | {"schedule": schedule, "team": team, "persists": persists}
+        yield block | {"schedule": "stream", "team": max(1, capacity // slabs)}
+        for rounds in {-(-slabs // teams) for teams in (1, 2, 3, 4, 6, 8, 11, 16, 22, 33, 66, 132)}:
+            yield block | {"schedule": "grid", "team": capacity // -(-slabs // rounds)}
 
 
-def make_call(shape: Shape, arenas: list[Tensor], call: str) -> Callable[[], object]:
-    """Each call takes the next inputs from the arenas, so that they are not in L2."""
+def refinements(row: Row) -> Iterator[Forced]:
+    """The settings that the planner chooses by rule."""
+    forced, plan = row["forced"], row["plan"]
+    yield forced | {"passing_stores": not plan["passing_stores"]}
+    if plan["schedule"] == "grid":
+        yield forced | {"relays": not plan["relays"]}
+    kept = min(plan["steps"], plan["slots"])
+    if plan["teams"] < plan["slabs"]:
+        for refill, lookahead in product(
+            (0, kept // 4, kept // 2, kept), (0, kept // 4, kept // 2)
+        ):
+            yield forced | {"refill": refill, "lookahead": lookahead}
+
+
+def make_call(shape: Shape, arenas: list[Tensor], call: str) -> Callable[[], None]:
+    """Each call takes the next inputs from the arenas, and new outputs, so that none is in L2."""
     elements, add = math.prod(shape), call.startswith("add")
     copies = min(32, arenas[0].numel() // elements)
     xs, grads, skips = (each[: copies * elements].view(-1, *shape).unbind() for each in arenas)
     vector, turns = torch.ones(shape[1], device="cuda"), count()
     mean, variance, training = vector.clone(), vector.clone(), call != "eval"
+    mask = torch.rand(shape[::2], device="cuda") < 0.75 if call.startswith("masked") else None
+    outputs: deque[object] = deque(maxlen=min(32, int(1e8 / xs[0].nbytes)))
 
     def forward() -> tuple[Any, ...]:
         at = next(turns) % copies
         return kernels.forward(
-            xs[at], vector, vector, skips[at] if add else None, None, mean, variance, None,
+            xs[at], vector, vector, skips[at] if add else None, mask, mean, variance, None,
             training, 0.1, 1e-5, RELU, 0.0, 2 * training, None,
         )  # fmt: skip
 
     def backward() -> object:
         at = next(turns) % copies
         return kernels.backward(
-            grads[at], xs[at], vector, vector, None, None, stats, gates, True, RELU, 0.0, True,
+            grads[at], xs[at], vector, vector, None, mask, stats, gates, True, RELU, 0.0, True,
             True, True, add, None,
         )  # fmt: skip
 
-    if not call.endswith("backward"):
-        return forward
-    _, stats, gates = forward()
-    return backward
+    stats, gates = forward()[1:]
+    step = backward if call.endswith("backward") else forward
+    for _ in range((outputs.maxlen or 0) + 1):  # pays for the allocations
+        outputs.append(step())
+    return lambda: outputs.append(step())
 
 
-def sweep(shape: Shape, arenas: list[Tensor], call: str) -> list[dict[str, Any]]:
-    size = arenas[0].element_size()
-    total = math.prod(shape) * size
-    repeats = 6 if total < 15e6 else 3 if total < 60e6 else 1
-    queued, steps = {}, {}
-    for forced in candidates(shape, size, call):
-        kernels.force_cuda_plan(*forced)
-        plan = kernels.cuda_plan(*shape, size, call.endswith("backward"), call.startswith("add"))
-        key = forced if call == "eval" or forced is AUTO else tuple(plan.values())
-        if key in queued:
-            continue
-        if forced[1] not in steps:  # the gates' order follows the slab's width
-            steps[forced[1]] = make_call(shape, arenas, call)
-        step = steps[forced[1]]
-        if forced is AUTO:  # the first would otherwise pay for the allocations
-            _ = [step() for _ in range(repeats + 1)]
-            del _
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        outputs = []
-        if total < 120e6:  # let the host get ahead, and leave L2 full of unwritten results
-            torch.cuda._sleep(50_000 * repeats)
-            outputs.append(step())
-        start.record()
-        outputs += [step() for _ in range(repeats)]
-        end.record()
-        queued[key] = forced, plan, start, end
-    torch.cuda.synchronize()
-    return [
-        {"forced": forced, "plan": plan, "us": start.elapsed_time(end) * 1e3 / repeats}
-        for forced, plan, start, end in queued.values()
-    ]
+class Sweep:
+    def __init__(self, shape: Shape, arenas: list[Tensor], call: str) -> None:
+        self.shape, self.arenas, self.call = shape, arenas, call
+        self.size = arenas[0].element_size()
+        self.steps: dict[int, Callable[[], None]] = {}
+
+    def plan(self, forced: Forced) -> Row:
+        kernels.force_cuda_plan(**forced)
+        call = self.call
+        plan = kernels.cuda_plan(
+            *self.shape, self.size, "backward" in call, "add" in call, masked="masked" in call
+        )
+        return {"forced": forced, "plan": plan, "call": call}
+
+    def time(self, rows: list[Row]) -> list[Row]:
+        total = math.prod(self.shape) * self.size
+        repeats = 6 if total < 15e6 else 3 if total < 60e6 else 1
+        events = []
+        for row in rows:
+            kernels.force_cuda_plan(**row["forced"])
+            # The order of the gates follows the width of the slab.
+            order = row["plan"]["slab_channels"] if "add" in self.call else 0
+            if order not in self.steps:
+                self.steps[order] = make_call(self.shape, self.arenas, self.call)
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            if total < 120e6:  # let the host get ahead, and leave L2 full of unwritten results
+                torch.cuda._sleep(50_000 * repeats)
+                self.steps[order]()
+            start.record()
+            for _ in range(repeats):
+                self.steps[order]()
+            end.record()
+            events.append((start, end))
+        torch.cuda.synchronize()
+        times = (start.elapsed_time(end) * 1e3 / repeats for start, end in events)
+        return [row | {"us": us} for row, us in zip(rows, times, strict=True)]
+
+    def run(self, most: int) -> list[Row]:
+        """The planner's choice, the likeliest geometries and some others, then the best refined."""
+        rows = [self.plan(each) for each in geometries(self.shape, self.size, self.call)]
+        if self.call == "eval":  # cuda_plan describes training
+            return self.time([self.plan({}), *rows])
+        rows = list({tuple(row["plan"].values()): row for row in rows}.values())
+        rows.sort(key=lambda row: row["plan"]["cost"])
+        others = [
+            row for row in rows[most // 2 :] if row["plan"]["cost"] < 2 * rows[0]["plan"]["cost"]
+        ]
+        others = random.Random(0).sample(others, min(len(others), most // 2))
+        timed = self.time([self.plan({}), *rows[: most // 2], *others])
+        ranked = sorted(timed[1:], key=lambda row: row["us"])
+        persistent = [row for row in ranked[1:] if row["plan"]["teams"] < row["plan"]["slabs"]]
+        refined = [each for row in ranked[:1] + persistent[:2] for each in refinements(row)]
+        return timed + self.time([self.plan(each) for each in refined])
 
 
 def main() -> None:
@@ -136,6 +177,7 @@ def main() -> None:
     option("--batch", nargs="+", type=int, default=[64, 256], help="of resnet50")
     option("--dtype", nargs="+", choices=DTYPES, default=["bf16"])
     option("--call", nargs="+", choices=CALLS, default=CALLS[:2])
+    option("--plans", type=int, default=60, help="geometries per case")
     option("--json", type=Path, default=os.devnull, help="every timing, as gzipped JSON Lines")
     arguments = parser.parse_args()
 
@@ -149,14 +191,12 @@ def main() -> None:
             length = ARENA_BYTES // DTYPES[name].itemsize
             arenas = [torch.randn(length, device="cuda", dtype=DTYPES[name]) for _ in range(3)]
             for shape, call in tqdm(list(product(shapes, arguments.call)), disable=None):
-                rows, case = (
-                    sweep(shape, arenas, call),
-                    {"shape": shape, "dtype": name, "call": call},
-                )
+                rows = Sweep(shape, arenas, call).run(arguments.plans)
+                case = {"shape": shape, "dtype": name, "call": call}
                 print(json.dumps(case | {"rows": rows}), file=file, flush=True)
                 best = min(rows, key=lambda row: row["us"])
                 times = {"planner us": rows[0]["us"], "best us": best["us"]}
-                lines.append(case | times | {"best": best["forced"]})
+                lines.append(case | times | {"best": " ".join(map(str, best["forced"].values()))})
     print(tabulate(lines, "keys", "github", floatfmt=".1f"))
     ratio = geometric_mean(line["planner us"] / line["best us"] for line in lines)
     print(f"\nThe planner's choices take {ratio:.3f} times as long as the best (geometric mean).")

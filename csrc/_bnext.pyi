@@ -39,8 +39,8 @@ def connect(
     empty_output(x, weight, bias) allocates y or dx, dense, for an x that is neither contiguous nor
     channels-last. shares_device() says whether collectives may be running beside our CUDA kernels.
 
-    empty_on_cpu and empty_on_cuda take (sizes, strides, dtype), and allocate without the dispatcher,
-    the latter on current_card(). They are passed over while fills_new_tensors() is true.
+    empty_on_cpu and empty_on_cuda take (sizes, strides, dtype), and allocate without the
+    dispatcher, the latter on current_card(). They are passed over while fills_new_tensors() holds.
     """
 
 def forward(
@@ -132,14 +132,12 @@ def cpu_plan(
 
 def force_cuda_plan(
     schedule: Literal["auto", "block", "cluster", "grid", "stream"] = "auto",
-    slab_channels: int = 0,
-    team: int = 0,
-    threads: int = 0,
-    slots: int = 0,
-    lookahead: int = -1,
-    passing_stores: int = -1,
+    **settings: int,
 ) -> None:
-    """Override the planner, for tests and tuning. Values are clamped to what the device can run."""
+    """Override the planner, for tests and tuning. Values are clamped to what the device can run.
+
+    The settings are the fields of `Overrides` in csrc/cuda/plan.h.
+    """
 
 def cuda_plan(
     outer: int,
@@ -149,5 +147,6 @@ def cuda_plan(
     backward: bool = False,
     residual: bool = False,
     device: str = "current",
-) -> dict[str, int | str]:
+    masked: bool = False,
+) -> dict[str, int | float | str]:
     """The plan of a training call. `device` may be "T4", "A100", "RTX 4090" or "H100"."""

@@ -109,6 +109,9 @@ struct Forward : Problem {
   int64_t* counter;                         // optional: batches seen
   bool cumulative;                          // momentum is 1 / (*counter + 1)
   double momentum, eps;
+
+  constexpr bool reduces() const { return batch_stats && stage != Stage::apply; }
+  constexpr bool maps() const { return stage != Stage::reduce; }
 };
 
 // Every output is optional.
@@ -121,7 +124,18 @@ struct Backward : Problem {
   constexpr bool needs_sums() const {
     return grad_weight.data || grad_bias.data || (batch_stats && grad_x);
   }
-  constexpr bool needs_map() const { return grad_x || grad_residual; }
+  constexpr bool reduces() const {
+    return stage == Stage::whole ? needs_sums() : stage == Stage::reduce;
+  }
+  constexpr bool maps() const { return stage != Stage::reduce && (grad_x || grad_residual); }
+};
+
+// Copies a dense tensor of `shape` into one with its last two axes swapped.
+struct Transposition {
+  const void* from;
+  void* to;
+  Shape shape;
+  DType dtype;
 };
 
 }  // namespace bnext

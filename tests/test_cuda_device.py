@@ -56,7 +56,8 @@ def test_large_inputs_are_right_and_repeat_to_the_bit(backend, case):
 @pytest.mark.parametrize("threads", [0, 32])
 def test_for_the_sanitizers(backend, case, threads):
     """With few threads and slots, even these inputs overflow the ring."""
-    backend.native.force_cuda_plan(backend.variant, threads=threads, slots=9 if threads else 0)
+    settings = {"threads": threads, "slots": 9, "persists": 1} if threads else {}
+    backend.native.force_cuda_plan(backend.variant, **settings)
     check(backend, case)
 
 

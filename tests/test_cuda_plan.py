@@ -40,12 +40,14 @@ def test_a_plan_fits_its_card_and_covers_its_input(
     packs = plan["rows"] * plan["width"]
     assert packs * 16 >= outer * plan["slab_channels"] * inner * element_bytes
     assert plan["steps"] * plan["team"] * plan["active_threads"] >= packs
+    assert 1 <= plan["teams"] <= plan["slabs"]
+    assert plan["refill"] <= plan["slots"]
     if plan["schedule"] == "grid":
         per_sm = -(-plan["team"] * plan["teams"] // sms)
         assert per_sm * plan["threads"] <= 512
         assert per_sm * plan["shared_bytes"] <= shared_per_sm
     else:
-        assert plan["teams"] == plan["slabs"]
+        assert plan["teams"] == plan["slabs"] or plan["schedule"] != "stream"
         assert plan["team"] <= {"block": 1, "cluster": largest_cluster}.get(plan["schedule"], 2**14)
     if schedule != "auto":
         impossible = schedule == "cluster" and largest_cluster == 1

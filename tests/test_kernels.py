@@ -110,6 +110,8 @@ def strides():
         yield Case((3, 4, 5, 2), layout=layout, mask="random", mask_layout=other)
     for order in permutations(range(3)):
         yield Case((4, 8, 6), torch.bfloat16, order, grad_layout="planar", **FUSIONS[2])
+    for dtype, (layout, other) in product(DTYPES, permutations(NATIVE_LAYOUTS)):
+        yield Case((2, 70, 3, 43), dtype, layout, grad_layout=other)  # transposed in partial tiles
 
 
 def masks():

@@ -1,5 +1,7 @@
 #include "binding/device.h"
 
+#include <algorithm>
+
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 
@@ -76,8 +78,13 @@ int64_t Device::gate_bytes(const Shape& shape, DType dtype) const {
                   : cpu::gate_bytes(shape, dtype);
 }
 
-template <class Direction>
-void Device::run(const Direction& problem) const {
+bool Device::is_quick_at(const Transposition& problem) const {
+  return !is_cuda_ ||
+         std::min(problem.shape.channels, problem.shape.inner) >= cuda::shortest_transposed;
+}
+
+template <class Task>
+void Device::run(const Task& problem) const {
   if (problem.shape.channels == 0) return;
   if (is_cuda_) {
     const CurrentDevice current(x_.device().index);
@@ -93,5 +100,6 @@ void Device::run(const Direction& problem) const {
 
 template void Device::run(const Forward&) const;
 template void Device::run(const Backward&) const;
+template void Device::run(const Transposition&) const;
 
 }  // namespace bnext

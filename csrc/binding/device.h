@@ -15,8 +15,12 @@ class Device {
 
   int64_t gate_bytes(const Shape& shape, DType dtype) const;
 
-  template <class Direction>
-  void run(const Direction& problem) const;
+  // Whether its own transposition is quicker than torch's copy.
+  bool is_quick_at(const Transposition& problem) const;
+
+  // Forward, Backward or Transposition.
+  template <class Task>
+  void run(const Task& problem) const;
 
  private:
   const Tensor& x_;

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "binding/device.h"
-#include "cpu/backend.h"
 #include "cuda/backend.h"
 
 namespace bnext {
@@ -101,16 +100,15 @@ Tensor Layout::elements(const Tensor& tensor) {
 
 void Layout::copy(const Tensor& from, const Tensor& to) const {
   const bool to_planes = to.is_contiguous() && has_channels_last(from);
-  if (runs_on_cpu(from) && (to_planes || (from.is_contiguous() && has_channels_last(to)))) {
+  if (to_planes || (from.is_contiguous() && has_channels_last(to))) {
     const int64_t batch = from.size(0), channels = from.size(1);
     const int64_t positions = from.elements() / batch / channels;
-    const int threads = thread_count();
-    const py::gil_scoped_release unlocked;
-    cpu::transpose(from.data(), to.data(), batch, to_planes ? positions : channels,
-                   to_planes ? channels : positions, dtype_, threads);
-  } else {
-    to.object().attr("copy_")(from.object().attr("detach")());
+    const Shape shape =
+        to_planes ? Shape{batch, positions, channels} : Shape{batch, channels, positions};
+    const Transposition problem{from.data(), to.data(), shape, dtype_};
+    if (const Device device(from); device.is_quick_at(problem)) return device.run(problem);
   }
+  to.object().attr("copy_")(from.object().attr("detach")());
 }
 
 Tensor Layout::mask(const Tensor& mask) const {

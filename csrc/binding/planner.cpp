@@ -24,52 +24,73 @@ cuda::Limits limits_of(const std::string& device) {
   return cards.at(device);
 }
 
-void force_plan(const std::string& schedule, int slab_channels, int team, int threads, int slots,
-                int lookahead, int passing_stores) {
+void force_plan(const std::string& schedule, const py::kwargs& settings) {
+  using cuda::Overrides;
+  static const std::map<std::string, int Overrides::*> fields = {
+      {"slab_channels", &Overrides::slab_channels},
+      {"team", &Overrides::team},
+      {"threads", &Overrides::threads},
+      {"blocks_per_sm", &Overrides::blocks_per_sm},
+      {"slots", &Overrides::slots},
+      {"persists", &Overrides::persists},
+      {"refill", &Overrides::refill},
+      {"lookahead", &Overrides::lookahead},
+      {"relays", &Overrides::relays},
+      {"passing_stores", &Overrides::passing_stores}};
+  Overrides forced;
   const auto& names = cuda::schedule_names;
   const auto found = std::find(std::begin(names), std::end(names), schedule);
-  if (found == std::end(names) && schedule != "auto") {
+  if (found != std::end(names))
+    forced.schedule = found - names;
+  else if (schedule != "auto")
     throw py::value_error("there is no schedule named " + schedule);
+  for (const auto [key, value] : settings) {
+    const auto name = key.cast<std::string>();
+    if (!fields.count(name)) throw py::type_error("a plan has no setting named " + name);
+    if ((forced.*fields.at(name) = value.cast<int>()) < 0)
+      throw py::value_error(name + " must not be negative");
   }
-  if (std::min({slab_channels, team, threads, slots}) < 0) {
-    throw py::value_error("an override must not be negative");
-  }
-  std::optional<cuda::Schedule> named;
-  if (found != std::end(names)) named = cuda::Schedule(found - names);
-  cuda::overrides = {named, slab_channels, team, threads, slots, lookahead, passing_stores};
+  cuda::overrides = forced;
 }
 
 py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int element_bytes,
-                       bool backward, bool residual, const std::string& device) {
+                       bool backward, bool residual, const std::string& device, bool masked) {
   if (std::min({outer, channels, inner}) < 1 || double(outer) * channels * inner > 0x1p50) {
     throw py::value_error("the sizes must be positive, with a product of at most 2^50");
   }
   if (element_bytes != 2 && element_bytes != 4 && element_bytes != 8) {
     throw py::value_error("element_bytes must be 2, 4 or 8");
   }
-  const int side_bytes = !residual ? 0 : backward ? cuda::gate_word_bytes : cuda::pack_bytes;
-  const cuda::Job job{
-      {outer, channels, inner}, element_bytes, backward, true, true, residual, side_bytes};
-  const cuda::Plan plan = cuda::make_plan(job, limits_of(device), cuda::overrides);
+  const uint8_t side_bytes = !residual ? 0 : backward ? cuda::gate_word_bytes : cuda::pack_bytes;
+  const cuda::Job job{{outer, channels, inner},
+                      uint8_t(element_bytes),
+                      backward,
+                      true,
+                      true,
+                      residual,
+                      side_bytes,
+                      masked};
+  const cuda::Limits limits = limits_of(device);
+  const cuda::Plan plan = cuda::make_plan(job, limits, cuda::overrides);
   const cuda::Tiling& tiling = plan.tiling;
   return py::dict("schedule"_a = cuda::schedule_names[int(plan.schedule)],
                   "slab_channels"_a = tiling.slab_channels, "slabs"_a = tiling.slabs,
                   "rows"_a = tiling.rows, "width"_a = tiling.width, "ragged"_a = tiling.ragged,
                   "team"_a = plan.team, "teams"_a = plan.teams, "threads"_a = plan.threads,
                   "active_threads"_a = plan.active_threads(), "steps"_a = plan.steps(),
-                  "slots"_a = plan.slots, "lookahead"_a = plan.lookahead,
-                  "passing_stores"_a = plan.passing_stores, "shared_bytes"_a = plan.shared_bytes,
-                  "blocks_per_sm"_a = plan.blocks_per_sm);
+                  "slots"_a = plan.slots, "refill"_a = plan.refill, "lookahead"_a = plan.lookahead,
+                  "relays"_a = plan.relays, "passing_stores"_a = plan.passing_stores,
+                  "shared_bytes"_a = plan.memory.bytes, "blocks_per_sm"_a = plan.blocks_per_sm,
+                  "cost"_a = cuda::estimate_cost(job, limits, plan));
 }
 
 }  // namespace
 
 void define_cuda_planner(py::module_& module) {
-  module.def("force_cuda_plan", &force_plan, "schedule"_a = "auto", "slab_channels"_a = 0,
-             "team"_a = 0, "threads"_a = 0, "slots"_a = 0, "lookahead"_a = -1,
-             "passing_stores"_a = -1);
+  module.def("force_cuda_plan", &force_plan, "schedule"_a = "auto");
   module.def("cuda_plan", &describe_plan, "outer"_a, "channels"_a, "inner"_a, "element_bytes"_a,
-             "backward"_a = false, "residual"_a = false, "device"_a = "current");
+             "backward"_a = false, "residual"_a = false, "device"_a = "current",
+             "masked"_a = false);
 }
 
 }  // namespace bnext

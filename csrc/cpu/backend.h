@@ -14,9 +14,8 @@ namespace bnext::cpu {
 void run(const Forward& problem, int threads);
 void run(const Backward& problem, int threads);
 
-// Copies a dense (batch, rows, columns) tensor with at least one element to (batch, columns, rows).
-void transpose(const void* from, void* to, int64_t batch, int64_t rows, int64_t columns,
-               DType dtype, int threads);
+// Of at least one element.
+void run(const Transposition& problem, int threads);
 
 int64_t gate_bytes(const Shape& shape, DType dtype);
 

@@ -26,8 +26,7 @@ class BackwardJob {
       if (problem.grad_x && problem.batch_stats) outputs |= with_correction;
       if (problem.grad_residual) outputs |= with_grad_residual;
     }
-    const bool sums =
-        problem.stage == Stage::whole ? problem.needs_sums() : problem.stage == Stage::reduce;
+    const bool sums = problem.reduces();
     // Outputs that do not wait for the sums are written in the same pass.
     const bool one_pass = sums && !(outputs & with_correction);
     // A smooth activation's gradient is kept in an output rather than computed twice, unless that

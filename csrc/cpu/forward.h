@@ -13,11 +13,11 @@ class ForwardJob {
   ForwardJob(const Forward& problem, const cpu::Layout& layout, const cpu::ValidBits& valid)
       : problem_(problem), layout_(layout) {
     Operands operands = common_operands(problem, valid);
-    if (problem.batch_stats && problem.stage != Stage::apply) {
+    if (problem.reduces()) {
       census_ = cpu::take_census(layout.shape, problem.mask);
       reduce = {moments_kernel(problem.dtype, operands), operands, 1 << row_mean_hi, moment_sums};
     }
-    if (problem.stage == Stage::reduce) return;
+    if (!problem.maps()) return;
     if (problem.residual) operands.features |= with_residual;
     if (problem.gates) operands.features |= with_gates;
     operands.output = problem.y;

@@ -49,7 +49,7 @@ struct Square {
 
 // From (batch, rows, columns) to (batch, columns, rows).
 template <class T>
-struct Transposition {
+struct Transposer {
   const T* from;
   T* to;
   int64_t batch, rows, columns;
@@ -135,14 +135,14 @@ struct Transposition {
 
 }  // namespace
 
-void transpose(const void* from, void* to, int64_t batch, int64_t rows, int64_t columns,
-               DType dtype, int threads) {
+void run(const Transposition& problem, int threads) {
   const auto run = [&](auto element) {
     using T = decltype(element);
-    Transposition<T>{static_cast<const T*>(from), static_cast<T*>(to), batch, rows, columns}.run(
-        threads);
+    Transposer<T>{static_cast<const T*>(problem.from), static_cast<T*>(problem.to),
+                  problem.shape.outer, problem.shape.channels, problem.shape.inner}
+        .run(threads);
   };
-  const int bytes = element_bytes(dtype);
+  const int bytes = element_bytes(problem.dtype);
   bytes == 2 ? run(uint16_t{}) : bytes == 4 ? run(uint32_t{}) : run(uint64_t{});
 }
 

@@ -19,7 +19,7 @@ endif()
 
 include(architectures.cmake)
 find_package(CUDAToolkit REQUIRED)
-target_sources(bnext_cuda PRIVATE backend.cpp runtime.cpp)
+target_sources(bnext_cuda PRIVATE backend.cpp launch.cpp runtime.cpp)
 target_link_libraries(bnext_cuda PRIVATE CUDA::cudart_static)
 list(JOIN architecture_names ", " listed)
 list(JOIN architecture_names "\",\"" quoted)

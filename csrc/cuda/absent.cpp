@@ -19,5 +19,6 @@ const Limits& require_kernels(int) { refuse(); }
 int64_t gate_bytes(const Shape&, DType, int) { refuse(); }
 void run(const Forward&, Context&) { refuse(); }
 void run(const Backward&, Context&) { refuse(); }
+void run(const Transposition&, Context&) { refuse(); }
 
 }  // namespace bnext::cuda

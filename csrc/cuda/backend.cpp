@@ -1,8 +1,8 @@
 // Turns a problem into a plan, and the plan into one or two launches.
 #include "cuda/backend.h"
 
-#include <algorithm>
 #include <array>
+#include <cstring>
 #include <map>
 
 #include "cuda/runtime.h"
@@ -15,101 +15,92 @@ bool start_on_packs(Pointers... pointers) {
   return (reinterpret_cast<uintptr_t>(pointers) | ...) % pack_bytes == 0;
 }
 
-bool is_aligned(const Forward& problem) {
-  return start_on_packs(problem.x, problem.residual, problem.y);
-}
-
+bool is_aligned(const Forward& problem) { return start_on_packs(problem.x, problem.residual); }
 bool is_aligned(const Backward& problem) {
-  return start_on_packs(problem.x, problem.residual, problem.grad, problem.grad_x,
-                        problem.grad_residual);
+  return start_on_packs(problem.x, problem.residual, problem.grad);
 }
 
-Job make_job(const Forward& problem) {
-  return {problem.shape,
-          element_bytes(problem.dtype),
-          false,
-          problem.batch_stats && problem.stage != Stage::apply,
-          problem.stage != Stage::reduce,
-          problem.gates != nullptr,
-          problem.residual ? pack_bytes : 0};
+// They are, unless Python code has intercepted their allocation.
+bool has_aligned_outputs(const Forward& problem) { return start_on_packs(problem.y); }
+bool has_aligned_outputs(const Backward& problem) {
+  return start_on_packs(problem.grad_x, problem.grad_residual);
 }
 
-Job make_job(const Backward& problem) {
-  return {problem.shape,
-          element_bytes(problem.dtype),
-          true,
-          problem.stage == Stage::whole ? problem.needs_sums() : problem.stage == Stage::reduce,
-          problem.stage != Stage::reduce && problem.needs_map(),
+template <class Direction>
+Job make_job(const Direction& problem) {
+  constexpr bool backward = std::is_same_v<Direction, Backward>;
+  Job job{problem.shape,
+          uint8_t(element_bytes(problem.dtype)),
+          backward,
+          problem.reduces(),
+          problem.maps(),
           problem.gates != nullptr,
-          problem.gates      ? gate_word_bytes
-          : problem.residual ? pack_bytes
-                             : 0};
+          0};
+  job.side_bytes = backward && problem.gates ? gate_word_bytes : problem.residual ? pack_bytes : 0;
+  job.irregular = problem.mask || !is_aligned(problem);
+  return job;
 }
 
 // Planning takes longer than a small layer does. The GIL guards the cache.
 Plan plan_for(const Job& job, int device) {
   constexpr size_t most_remembered = 4096;
-  using Key = std::array<int64_t, 18>;
-  static std::map<Key, Plan> remembered;
-  const Overrides& forced = overrides;
-  const Key key = {job.shape.outer,
-                   job.shape.channels,
-                   job.shape.inner,
-                   job.element_bytes,
-                   job.backward,
-                   job.reduces,
-                   job.maps,
-                   job.gated,
-                   job.side_bytes,
-                   int(job.widest),
-                   device,
-                   forced.schedule ? int(*forced.schedule) : -1,
-                   forced.slab_channels,
-                   forced.team,
-                   forced.threads,
-                   forced.slots,
-                   forced.lookahead,
-                   forced.passing_stores};
+  const struct {
+    Job job;
+    Overrides forced;
+    int device;
+  } question{job, overrides, device};
+  static_assert(std::has_unique_object_representations_v<decltype(question)>, "it has padding");
+  std::array<uint64_t, sizeof question / sizeof(uint64_t)> key;
+  std::memcpy(key.data(), &question, sizeof question);
+  static std::map<decltype(key), Plan> remembered;
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
-  const Plan plan = make_plan(job, require_kernels(device), forced);
+  const Plan plan = make_plan(job, require_kernels(device), overrides);
   if (remembered.size() >= most_remembered) remembered.clear();
   return remembered[key] = plan;
 }
 
-template <class Direction>
-Kernel<Direction> choose_kernel(const Direction& problem, const Launch& launch) {
-  const bool checked =
-      problem.mask || launch.plan.tiling.ragged || !launch.aligned ||
-      problem.shape.elements() * element_bytes(problem.dtype) / pack_bytes > UINT32_MAX;
-  const Variant variant = checked                                               ? Variant::checked
-                          : problem.activation.kind == ActivationKind::identity ? Variant::plain
-                          : problem.activation.is_clamp()                       ? Variant::clamp
-                                                                                : Variant::general;
-  switch (problem.dtype) {
-    case DType::f64: return find_kernel<Direction, DType::f64>(variant);
-    case DType::f32: return find_kernel<Direction, DType::f32>(variant);
-    case DType::f16: return find_kernel<Direction, DType::f16>(variant);
-    default: return find_kernel<Direction, DType::bf16>(variant);
+template <class Use>
+auto with_dtype(DType dtype, Use use) {
+  switch (dtype) {
+    case DType::f64: return use(std::integral_constant<DType, DType::f64>{});
+    case DType::f32: return use(std::integral_constant<DType, DType::f32>{});
+    case DType::f16: return use(std::integral_constant<DType, DType::f16>{});
+    default: return use(std::integral_constant<DType, DType::bf16>{});
   }
 }
 
+Variant simplest_variant(const Forward& problem) {
+  if (problem.activation.kind == ActivationKind::relu)
+    return problem.residual ? Variant::add_relu : Variant::relu;
+  const bool plain = problem.activation.kind == ActivationKind::identity && !problem.residual;
+  return plain ? Variant::plain : Variant::general;
+}
+
+Variant simplest_variant(const Backward& problem) {
+  const ActivationKind kind = problem.activation.kind;
+  if (!problem.batch_stats || !problem.grad_x || problem.residual) return Variant::general;
+  if (problem.gates && problem.grad_residual) return Variant::add_relu;
+  if (problem.gates || problem.grad_residual) return Variant::general;
+  return kind == ActivationKind::identity ? Variant::plain
+         : kind == ActivationKind::relu   ? Variant::relu
+                                          : Variant::general;
+}
+
 template <class Direction>
-bool start(const Direction& problem, Launch launch, const Context& context) {
+Kernel<Direction> choose_kernel(const Direction& problem, const Plan& plan) {
+  const Variant variant = simplest_variant(problem);
+  return with_dtype(problem.dtype, [&](auto dtype) {
+    return find_kernel<Direction, dtype.value>(variant, plan.checked);
+  });
+}
+
+template <class Direction>
+bool start(const Direction& problem, const Job& job, Launch launch, const Context& context) {
   const Plan& plan = launch.plan;
-  launch.aligned = is_aligned(problem);
-  launch.shared_slots =
-      launch.reduces ? reduce_depth(std::is_same_v<Direction, Backward>) : map_depth;
-  launch.kept_slots = launch.reduces ? plan.slots - launch.shared_slots : 0;
-  launch.active_threads = plan.active_threads();
-  launch.row_gap =
-      plan.tiling.pitch * element_bytes(problem.dtype) / pack_bytes - plan.tiling.width;
-  launch.rounds = divide_up(plan.tiling.slabs, plan.teams);
-  launch.by_width = Divisor::of(plan.tiling.width);
-  launch.by_slab_channels = Divisor::of(plan.tiling.slab_channels);
-  launch.by_team = Divisor::of(plan.team);
-  launch.by_stride = Divisor::of(plan.team * launch.active_threads);
-  launch.by_inner = Divisor::of(plan.tiling.slab_channels > 1 ? problem.shape.inner : 1u << 31);
-  return launch_kernel(choose_kernel(problem, launch), Arguments<Direction>{problem, launch},
+  work_out(launch, job, is_aligned(problem));
+  const Grid grid{plan.teams * plan.team, plan.threads, plan.memory.bytes, plan.schedule,
+                  plan.team};
+  return launch_kernel(choose_kernel(problem, plan), Arguments<Direction>{launch, problem}, grid,
                        context);
 }
 
@@ -124,45 +115,35 @@ bool execute(const Direction& problem, const Job& job, const Plan& plan, Context
   Launch launch{};
   launch.plan = plan;
   launch.reduces = job.reduces;
+  launch.publishes = plan.schedule != Schedule::block;
+  launch.collects = launch.publishes || problem.stage == Stage::apply;
   launch.finalizes = true;
   launch.maps = job.maps;
-  launch.side_bytes = job.side_bytes;
+  launch.parts = problem.stage == Stage::apply ? problem.ranks : plan.team;
 
   const int64_t* counter = counter_to_copy(problem);
   const int64_t counter_bytes = counter ? 32 : 0;
-  const int64_t partial_bytes =
-      plan.schedule == Schedule::block
-          ? 0
-          : plan.team * (job.backward ? backward_partial_rows : forward_partial_rows) *
-                problem.shape.channels * std::max(job.element_bytes, 4);
-  char* workspace = nullptr;
-  if (counter || partial_bytes) {
-    workspace = static_cast<char*>(context.workspace(counter_bytes + partial_bytes));
-  }
-  if (counter) {
-    copy_on_device(workspace, counter, sizeof *counter, context);
+  const int64_t mailbox_bytes = plan.schedule >= Schedule::grid
+                                    ? (plan.team + 1) * job.shape.channels * job.partial_bytes()
+                                    : 0;
+  if (counter || mailbox_bytes) {
+    char* const workspace = static_cast<char*>(context.workspace(counter_bytes + mailbox_bytes));
     launch.batches_before = reinterpret_cast<const int64_t*>(workspace);
+    launch.mailboxes = workspace + counter_bytes;
+    if (counter) copy_on_device(workspace, counter, sizeof *counter, context);
   }
-  if (partial_bytes) {
-    launch.collects = launch.publishes = workspace + counter_bytes;
-    launch.parts = plan.team;
-  } else if (problem.stage == Stage::apply) {
-    launch.collects = problem.partials;
-    launch.parts = problem.ranks;
-  }
-  if (plan.schedule != Schedule::stream) return start(problem, launch, context);
+  if (plan.schedule != Schedule::stream) return start(problem, job, launch, context);
 
   Launch first = launch, second = launch;
-  first.collects = nullptr;
-  first.finalizes = first.maps = false;
-  second.publishes = nullptr;
-  second.reduces = false;
+  first.collects = first.finalizes = first.maps = false;
+  second.reduces = second.publishes = false;
   if (!job.maps) second.plan.team = 1;
-  return start(problem, first, context) && start(problem, second, context);
+  return start(problem, job, first, context) && start(problem, job, second, context);
 }
 
 template <class Direction>
 void plan_and_execute(const Direction& problem, Context& context) {
+  if (!has_aligned_outputs(problem)) throw std::runtime_error("an output is misaligned");
   Job job = make_job(problem);
   if (!job.reduces && !job.maps && problem.stage == Stage::whole) return;
   Plan plan = plan_for(job, context.device);
@@ -181,6 +162,17 @@ void plan_and_execute(const Direction& problem, Context& context) {
 int64_t gate_bytes(const Shape& shape, DType dtype, int device) {
   const Tiling tiling = plan_for(gated_backward(shape, element_bytes(dtype)), device).tiling;
   return round_up(tiling.slabs * tiling.items(), gate_word_bytes);
+}
+
+void run(const Transposition& problem, Context& context) {
+  const int64_t across = divide_up(problem.shape.inner, tile_side);
+  const int64_t down = divide_up(problem.shape.channels, tile_side);
+  const Grid grid{uint32_t(problem.shape.outer * down * across), tile_threads,
+                  tile_side * tile_pitch(problem.dtype) * element_bytes(problem.dtype),
+                  Schedule::block, 1};
+  launch_kernel(
+      with_dtype(problem.dtype, [](auto dtype) { return find_transposer<dtype.value>(); }),
+      Tiles{problem, Divisor::of(across), Divisor::of(down)}, grid, context);
 }
 
 void run(const Forward& problem, Context& context) { plan_and_execute(problem, context); }

@@ -38,5 +38,8 @@ const Limits& require_kernels(int device);
 int64_t gate_bytes(const Shape& shape, DType dtype, int device);
 void run(const Forward& problem, Context& context);
 void run(const Backward& problem, Context& context);
+// With a side shorter than this, a transposition's tiles are too empty to be worth it.
+inline constexpr int shortest_transposed = 16;
+void run(const Transposition& problem, Context& context);
 
 }  // namespace bnext::cuda

@@ -5,16 +5,19 @@
 
 namespace bnext::cuda {
 
-template <DType dtype, Variant variant>
-struct BackwardPass : Pass<dtype, variant> {
-  using Base = Pass<dtype, variant>;
+template <DType dtype, Variant variant, bool is_checked>
+struct BackwardPass : Pass<dtype, variant, is_checked> {
+  using Base = Pass<dtype, variant, is_checked>;
   using Base::lanes, Base::checked;
-  using typename Base::Elements, typename Base::Real, typename Base::Values, typename Base::Tile;
+  using typename Base::Elements, typename Base::Real, typename Base::Values, typename Base::Loaded;
   using Direction = Backward;
   using Partial = GradSums<Real>;
   static constexpr bool backward = true;
 
   using Channel = Stats<Real>;
+  struct Run {
+    Partial of[lanes];
+  };
   struct ForReduce {
     Affine<Real> affine;
   };
@@ -27,26 +30,27 @@ struct BackwardPass : Pass<dtype, variant> {
   const Launch& launch;
 
   BNEXT_DEVICE Sources sources() const {
-    const bool needs_x = problem.batch_stats || problem.grad_weight.data ||
+    const bool needs_x = !Base::has_options || problem.batch_stats || problem.grad_weight.data ||
                          (problem.activation.kind != ActivationKind::identity && !problem.gates);
-    const bool activated = variant != Variant::plain;
-    return {needs_x ? problem.x : nullptr, problem.grad, activated ? problem.residual : nullptr,
-            Base::may_gate ? problem.gates : nullptr};
+    return {Base::source(needs_x ? problem.x : nullptr, true),
+            {problem.grad, true},
+            Base::source(problem.residual, false),
+            Base::source(problem.gates, Base::adds)};
   }
 
   BNEXT_DEVICE Channel read_channel(int64_t channel, bool) const {
     return Column<Channel, Real>::read(problem.stats, problem.shape.channels, channel);
   }
 
-  BNEXT_DEVICE void begin_run(Partial (&)[lanes], const Loaded&, int) const {}
+  BNEXT_DEVICE Run begin_run(const Pack*, int) const { return {}; }
 
-  BNEXT_DEVICE void reduce(Partial (&run)[lanes], const ForReduce (&per_lane)[lanes],
-                           const Loaded& loaded, const Tile& slab) const {
-    const uint32_t valid = slab.valid_lanes(loaded.spot);
-    const Values g = through_activation(per_lane, loaded, slab), x = Elements::unpack(*loaded.x);
+  BNEXT_DEVICE void reduce(Run& run, const ForReduce (&per_lane)[lanes],
+                           const Loaded& loaded) const {
+    const Values g = through_activation(per_lane, loaded), x = Elements::unpack(*loaded.x);
     BNEXT_UNROLL
     for (int lane = 0; lane < lanes; ++lane) {
-      if (valid >> lane & 1) run[lane].add(g[lane], per_lane[lane].affine.offset(x[lane]));
+      if (loaded.lanes.valid >> lane & 1)
+        run.of[lane].add(g[lane], per_lane[lane].affine.offset(x[lane]));
     }
   }
 
@@ -69,13 +73,12 @@ struct BackwardPass : Pass<dtype, variant> {
     return {stats.affine, make_correction(stats, total)};
   }
 
-  BNEXT_DEVICE void map(const ForMap (&per_lane)[lanes], const Loaded& loaded,
-                        const Tile& slab) const {
-    const uint32_t valid = slab.valid_lanes(loaded.spot);
-    Values g = through_activation(per_lane, loaded, slab);
-    if (problem.grad_residual) slab.store(problem.grad_residual, loaded.spot, valid, g);
-    if (!problem.grad_x) return;
-    if (problem.batch_stats) {
+  BNEXT_DEVICE void map(const ForMap (&per_lane)[lanes], const Loaded& loaded) const {
+    Values g = through_activation(per_lane, loaded);
+    if (Base::source(problem.grad_residual, Base::adds))
+      Base::store(problem.grad_residual, loaded, g, launch);
+    if (!Base::source(problem.grad_x, true)) return;
+    if (!Base::has_options || problem.batch_stats) {
       const Values x = Elements::unpack(*loaded.x);
       BNEXT_UNROLL
       for (int lane = 0; lane < lanes; ++lane) {
@@ -87,21 +90,22 @@ struct BackwardPass : Pass<dtype, variant> {
       for (int lane = 0; lane < lanes; ++lane)
         g[lane] = input_gradient(per_lane[lane].affine, g[lane]);
     }
-    slab.store(problem.grad_x, loaded.spot, valid, g);
+    Base::store(problem.grad_x, loaded, g, launch);
   }
 
   // The gradient of the activation's input.
   template <class PerLane>
-  BNEXT_DEVICE Values through_activation(const PerLane (&per_lane)[lanes], const Loaded& loaded,
-                                         const Tile& slab) const {
+  BNEXT_DEVICE Values through_activation(const PerLane (&per_lane)[lanes],
+                                         const Loaded& loaded) const {
     Values g = Elements::unpack(*loaded.grad);
-    if (Base::may_gate && problem.gates) {
-      const uint32_t open = static_cast<const uint8_t*>(
-          loaded.side)[slab.gate_index(loaded.spot) & (gate_word_bytes - 1)];
+    if (sources().gates) {
+      const uint32_t open =
+          static_cast<const uint8_t*>(loaded.side)[loaded.spot.gate & (gate_word_bytes - 1)];
       BNEXT_UNROLL
       for (int lane = 0; lane < lanes; ++lane) g[lane] = open >> lane & 1 ? g[lane] : 0;
-    } else if (variant != Variant::plain && problem.activation.kind != ActivationKind::identity) {
-      const Values z = Base::before_activation(problem, loaded, per_lane);
+    } else if (variant == Variant::relu ||
+               (Base::has_options && problem.activation.kind != ActivationKind::identity)) {
+      const Values z = Base::before_activation(sources(), loaded, per_lane);
       Base::with_functor(problem.activation, [&](auto activation) {
         BNEXT_UNROLL
         for (int lane = 0; lane < lanes; ++lane) g[lane] = activation.gradient(z[lane], g[lane]);

@@ -5,18 +5,22 @@
 
 namespace bnext::cuda {
 
-template <DType dtype, Variant variant>
-struct ForwardPass : Pass<dtype, variant> {
-  using Base = Pass<dtype, variant>;
+template <DType dtype, Variant variant, bool is_checked>
+struct ForwardPass : Pass<dtype, variant, is_checked> {
+  using Base = Pass<dtype, variant, is_checked>;
   using Base::lanes, Base::checked;
-  using typename Base::Elements, typename Base::Real, typename Base::Values, typename Base::Tile;
+  using typename Base::Elements, typename Base::Real, typename Base::Values, typename Base::Loaded;
   using Direction = Forward;
   using Partial = Moments<Real>;
   static constexpr bool backward = false;
 
-  // Read early, so that the loads are over by the time the reduction is.
+  // Loaded early, so that the loads are over by the time the reduction is.
   struct Channel {
-    Real weight, bias, running_mean, running_var;
+    typename Elements::Bits weight, bias, running_mean, running_var;
+  };
+  struct Run {
+    Partial of[lanes];
+    uint32_t begun;  // the lanes that have their pivot
   };
   struct ForReduce {};
   struct ForMap {
@@ -26,36 +30,45 @@ struct ForwardPass : Pass<dtype, variant> {
   const Forward& problem;
   const Launch& launch;
 
-  BNEXT_DEVICE Sources sources() const { return {problem.x, nullptr, problem.residual, nullptr}; }
+  BNEXT_DEVICE Sources sources() const {
+    return {{problem.x, true}, {}, Base::source(problem.residual, Base::adds), {}};
+  }
 
   BNEXT_DEVICE Channel read_channel(int64_t channel, bool leads) const {
-    Channel read{Elements::read(problem.weight, channel, 1),
-                 Elements::read(problem.bias, channel, 0), 0, 0};
+    Channel read{Elements::load(problem.weight, channel), Elements::load(problem.bias, channel), 0,
+                 0};
     if (leads || !problem.batch_stats) {
-      read.running_mean = Elements::read(problem.running_mean, channel, 0);
-      read.running_var = Elements::read(problem.running_var, channel, 1);
+      read.running_mean = Elements::load(problem.running_mean, channel);
+      read.running_var = Elements::load(problem.running_var, channel);
     }
     return read;
   }
 
-  BNEXT_DEVICE void begin_run(Partial (&run)[lanes], const Loaded& first, int steps) const {
+  BNEXT_DEVICE Run begin_run(const Pack* first, int steps) const {
+    Run run{};
     if constexpr (!checked) {
-      const Values x = Elements::unpack(*first.x);
+      const Values x = Elements::unpack(*first);
       BNEXT_UNROLL
-      for (int lane = 0; lane < lanes; ++lane) run[lane] = {Real(steps), x[lane], 0, 0};
+      for (int lane = 0; lane < lanes; ++lane) run.of[lane] = {Real(steps), x[lane], 0, 0};
     }
+    return run;
   }
 
-  BNEXT_DEVICE void reduce(Partial (&run)[lanes], const ForReduce (&)[lanes], const Loaded& loaded,
-                           const Tile& slab) const {
-    const uint32_t valid = slab.valid_lanes(loaded.spot);
+  BNEXT_DEVICE void reduce(Run& run, const ForReduce (&)[lanes], const Loaded& loaded) const {
+    const uint32_t valid = loaded.lanes.valid;
     const Values x = Elements::unpack(*loaded.x);
+    if (const uint32_t fresh = valid & ~run.begun; checked && fresh) {
+      run.begun |= fresh;
+      BNEXT_UNROLL
+      for (int lane = 0; lane < lanes; ++lane) {
+        if (fresh >> lane & 1) run.of[lane].pivot = x[lane];
+      }
+    }
     BNEXT_UNROLL
     for (int lane = 0; lane < lanes; ++lane) {
-      if constexpr (checked)
-        run[lane].add_if(bool(valid >> lane & 1), x[lane]);
-      else
-        run[lane].add(x[lane]);
+      if (!(valid >> lane & 1)) continue;
+      run.of[lane].add(x[lane]);
+      if (checked) run.of[lane].count += 1;
     }
   }
 
@@ -67,45 +80,46 @@ struct ForwardPass : Pass<dtype, variant> {
       if (leads) Column<Partial, Real>::write(total, problem.partials, channels, channel);
       return {};
     }
+    const Real mean = Elements::convert(problem.running_mean, read.running_mean, 0);
+    const Real variance = Elements::convert(problem.running_var, read.running_var, 1);
     const Distribution<Real> distribution =
-        problem.batch_stats ? batch_distribution(total)
-                            : running_distribution(read.running_mean, read.running_var);
-    const Stats<Real> stats = make_stats(distribution, read.weight, read.bias, Real(problem.eps));
+        problem.batch_stats ? batch_distribution(total) : running_distribution(mean, variance);
+    const Stats<Real> stats =
+        make_stats(distribution, Elements::convert(problem.weight, read.weight, 1),
+                   Elements::convert(problem.bias, read.bias, 0), Real(problem.eps));
     if (leads && problem.stats)
       Column<Stats<Real>, Real>::write(stats, problem.stats, channels, channel);
     if (leads && problem.batch_stats && counts_as_batch(distribution.count)) {
-      if (problem.running_mean.data) update_buffers(channel, read, distribution);
+      if (problem.running_mean.data) update_buffers(channel, mean, variance, distribution);
       if (problem.counter && channel == 0) add_one(problem.counter);
     }
     return {stats.affine};
   }
 
-  BNEXT_DEVICE void map(const ForMap (&per_lane)[lanes], const Loaded& loaded,
-                        const Tile& slab) const {
-    const uint32_t valid = slab.valid_lanes(loaded.spot);
-    Values z = Base::before_activation(problem, loaded, per_lane);
-    if (Base::may_gate && problem.gates) {
-      const Clamp clamp(problem.activation.kind);
+  BNEXT_DEVICE void map(const ForMap (&per_lane)[lanes], const Loaded& loaded) const {
+    Values z = Base::before_activation(sources(), loaded, per_lane);
+    if (sources().residual && problem.gates) {
+      const auto clamp = Base::clamp(problem.activation);
       uint32_t open = 0;
       BNEXT_UNROLL
       for (int lane = 0; lane < lanes; ++lane) open |= clamp.blocks(z[lane]) ? 0 : 1 << lane;
-      problem.gates[slab.gate_index(loaded.spot)] = open & valid;
+      problem.gates[loaded.spot.gate] = open & loaded.lanes.valid;
     }
     Base::with_functor(problem.activation, [&](auto activation) {
       BNEXT_UNROLL
       for (int lane = 0; lane < lanes; ++lane) z[lane] = activation.value(z[lane]);
     });
-    slab.store(problem.y, loaded.spot, valid, z);
+    Base::store(problem.y, loaded, z, launch);
   }
 
-  BNEXT_DEVICE void update_buffers(int64_t channel, Channel read,
+  BNEXT_DEVICE void update_buffers(int64_t channel, Real mean, Real variance,
                                    const Distribution<Real>& batch) const {
     const double momentum =
         problem.cumulative ? cumulative_momentum(*launch.batches_before) : problem.momentum;
-    update_running(batch, Real(momentum), Real(largest_finite(problem.running_var.dtype)),
-                   read.running_mean, read.running_var);
-    Elements::write(problem.running_mean, channel, read.running_mean);
-    Elements::write(problem.running_var, channel, read.running_var);
+    update_running(batch, Real(momentum), Real(largest_finite(problem.running_var.dtype)), mean,
+                   variance);
+    Elements::write(problem.running_mean, channel, mean);
+    Elements::write(problem.running_var, channel, variance);
   }
 };
 

@@ -6,6 +6,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <utility>
 
 #define BNEXT_DEVICE __device__ __forceinline__
 #define BNEXT_NO_UNROLL _Pragma("unroll 1")
@@ -14,24 +15,100 @@
 
 namespace bnext::cuda {
 
-BNEXT_DEVICE uint32_t thread_index() { return threadIdx.x; }
+// Volatile, or the compiler would work out all that follows from it ahead of the loop over slabs,
+// in registers that cannot be spared. Loops over steps read it once beforehand.
+BNEXT_DEVICE uint32_t thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
 BNEXT_DEVICE uint32_t block_index() { return blockIdx.x; }
 
-BNEXT_DEVICE char* shared_memory() {
+// Opaque, so that a loop keeps the address in a register rather than work it out at every step.
+BNEXT_DEVICE char* shared_memory(uint32_t offset) {
   extern __shared__ __align__(128) char memory[];
-  return memory;
+  uint32_t address = __cvta_generic_to_shared(memory) + offset;
+  asm volatile("" : "+r"(address));
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
+// A launch may start before the stream's previous kernel has ended. It must call this before it
+// touches global memory.
+BNEXT_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
 }
 
 // Each barrier also makes earlier writes, to shared or global memory, visible to those it joins.
 BNEXT_DEVICE void block_barrier() { __syncthreads(); }
-BNEXT_DEVICE void grid_barrier() { cooperative_groups::this_grid().sync(); }
-BNEXT_DEVICE void cluster_barrier() {
+
+// The two halves of a barrier across a cooperative launch. Before CUDA 12.2 the first does it all.
+#if CUDART_VERSION >= 12020
+BNEXT_DEVICE uint32_t grid_arrive() { return cooperative_groups::this_grid().barrier_arrive(); }
+BNEXT_DEVICE void grid_wait(uint32_t arrival) {
+  cooperative_groups::this_grid().barrier_wait(std::move(arrival));
+}
+#else
+BNEXT_DEVICE uint32_t grid_arrive() {
+  cooperative_groups::this_grid().sync();
+  return 0;
+}
+BNEXT_DEVICE void grid_wait(uint32_t) {}
+#endif
+
+// The same for a cluster, which only plans for sm_90 and later have.
+template <bool after_writes>
+BNEXT_DEVICE void cluster_arrive() {
 #if __CUDA_ARCH__ >= 900
-  cooperative_groups::this_cluster().sync();
+  if constexpr (after_writes)
+    __cluster_barrier_arrive();
+  else
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #else
   __trap();
 #endif
 }
+
+BNEXT_DEVICE void cluster_wait() {
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_wait();
+#endif
+}
+
+// The same place in the shared memory of another block of the cluster.
+BNEXT_DEVICE const void* in_block(const void* shared, uint32_t member) {
+#if __CUDA_ARCH__ >= 900
+  return __cluster_map_shared_rank(shared, member);
+#else
+  return shared;
+#endif
+}
+
+// Swaps with the thread whose index differs by exclusive or. The whole warp must call it together.
+template <int count>
+BNEXT_DEVICE void swap_in_warp(uint32_t (&words)[count], uint32_t difference) {
+#pragma unroll
+  for (uint32_t& word : words) word = __shfl_xor_sync(~0u, word, difference);
+}
+
+// For memory that other blocks use at the same time. Each half is one atomic access.
+BNEXT_DEVICE void store_for_others(void* to, const uint64_t (&halves)[2]) {
+  asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(halves[0]),
+               "l"(halves[1])
+               : "memory");
+}
+
+BNEXT_DEVICE void load_from_others(const void* from, uint64_t (&halves)[2]) {
+  asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];"
+               : "=l"(halves[0]), "=l"(halves[1])
+               : "l"(from)
+               : "memory");
+}
+
+// Between two polls. A GPU's other threads go on anyway.
+BNEXT_DEVICE void let_others_run() {}
 
 // Unlike a load and a store, this does not wait for memory.
 BNEXT_DEVICE void add_one(int64_t* counter) {
@@ -85,11 +162,11 @@ BNEXT_DEVICE void wait_for_copies() {
 
 // A `passing` store leaves L2 first, and so spares the lines that are about to be read again.
 BNEXT_DEVICE void store_pack(void* to, const uint32_t (&words)[4], bool passing) {
-  const uint4 pack{words[0], words[1], words[2], words[3]};
-  if (passing)
-    __stcs(static_cast<uint4*>(to), pack);
-  else
-    *static_cast<uint4*>(to) = pack;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+      "@p st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};"
+      "@!p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(uint32_t(passing)));
 }
 
 BNEXT_DEVICE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }

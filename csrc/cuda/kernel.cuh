@@ -1,137 +1,172 @@
 // The one kernel. A Pass supplies the arithmetic, and the Launch says which phases run.
 #pragma once
 
-#include "cuda/exchange.cuh"
 #include "cuda/ring.cuh"
+#include "cuda/team.cuh"
 
 namespace bnext::cuda {
 
-// A thread sums this many steps about one pivot before it merges them into its total.
-inline constexpr int steps_per_run = 32;
-
+// One thread's work. Its team goes from slab to slab, in rounds.
 template <class Pass>
-class SlabWork {
+class Worker {
+  using Real = typename Pass::Real;
   using Partial = typename Pass::Partial;
-  // Aligned for the widest load.
-  struct alignas(sizeof(Partial) % pack_bytes ? alignof(Partial) : pack_bytes) Published {
-    Partial partial;
-  };
+  using Channel = typename Pass::Channel;
   using Tile = typename Pass::Tile;
+  using Slots = Ring<Tile, Pass::backward>;
   static constexpr int lanes = Pass::lanes;
 
  public:
-  BNEXT_DEVICE SlabWork(const Pass& pass, const Tile& slab, uint32_t member)
+  BNEXT_DEVICE explicit Worker(const Pass& pass)
       : pass_(pass),
         launch_(pass.launch),
-        slab_(slab),
-        member_(member),
-        ring_(launch_, slab, pass.sources(), ring_memory()) {}
+        plan_(pass.launch.plan),
+        member_(launch_.by_team.remainder(block_index())),
+        table_(launch_) {}
 
-  // Up to the point where the team's members need one another.
-  BNEXT_DEVICE void before_barrier() {
+  BNEXT_DEVICE void run() {
+    uint32_t index = launch_.by_team.quotient(block_index());
+    const Tile first = tile(index);
+    wait_for_previous_kernel();
+    const uint32_t arrival = team().begin(index);
     if (launch_.reduces)
-      ring_.start_reduce();
+      slots(first).start_reduce(0);
     else if (launch_.maps)
-      ring_.start_map();
-    if (!launch_.reduces) return read_channel();
-    total_ = reduce();
-    if (launch_.publishes && has_channel()) {
-      static_cast<Published*>(launch_.publishes)[member_ * all_channels() + channel()] = {total_};
-    }
-    if (launch_.maps) ring_.start_map();
-  }
-
-  BNEXT_DEVICE void prefetch(const Tile& next) const { ring_.prefetch(next); }
-
-  BNEXT_DEVICE void after_barrier() {
-    if (launch_.collects) {
-      total_ = merge_per_channel(
-          launch_, slab_.channels, launch_.parts, scratch(),
-          [&](int channel, int part) { return collect(slab_.first_channel + channel, part); });
-    }
-    typename Pass::ForMap own{}, per_lane[lanes];
-    if (has_channel()) own = pass_.finalize(channel(), read_, total_, member_ == 0);
-    if (!launch_.maps) return;
-    broadcast(slab_, own, scratch(), per_lane);
+      slots(first).start_map();
+    Channel read = read_channel(first);  // by a speaker, a slab ahead
     BNEXT_NO_UNROLL
-    for (int step = slab_.steps - 1; step >= 0; --step) {
-      pass_.map(per_lane, ring_.next_to_map(step), slab_);
-      ring_.done_mapping(step);
+    for (bool first_round = true;; first_round = false) {
+      const Tile slab = tile(index);
+      index += plan_.teams;
+      Partial total{};
+      if (launch_.reduces) total = reduce(slab, index, read, first_round);
+      if (launch_.collects) total = team().collect(slab, first_round, arrival);
+      if (launch_.finalizes) finalize(slab, read, total);
+      team().used_total();
+      const Tile next = slab.other(index);
+      read = read_channel(next);
+      if (launch_.maps) map(slab, next);
+      team().end_round();
+      if (!next.channels) return;
+      slots(next).start_reduce(plan_.refill);
+      block_barrier();  // others may still be reading the table
     }
   }
 
  private:
-  BNEXT_DEVICE Partial reduce() {
+  BNEXT_DEVICE Tile tile(uint32_t index) const { return {pass_.problem, launch_, index, member_}; }
+  BNEXT_DEVICE Slots slots(const Tile& slab) const { return {slab, pass_.sources()}; }
+
+  BNEXT_DEVICE Team<Partial, Real> team() const { return {pass_.problem, launch_, member_}; }
+
+  BNEXT_DEVICE Channel read_channel(const Tile& slab) const {
+    const Role role(launch_);
+    if (!role.speaks(slab)) return {};
+    return pass_.read_channel(slab.first_channel + role.channel, member_ == 0);
+  }
+
+  BNEXT_DEVICE void finalize(const Tile& slab, const Channel& read, const Partial& total) const {
+    const Role role(launch_);
+    if (!role.speaks(slab)) return;
+    table_.put(role.channel,
+               pass_.finalize(slab.first_channel + role.channel, read, total, member_ == 0));
+  }
+
+  // Whether the lane table, as the reduce leaves it, covers the slab in the map's order too.
+  BNEXT_DEVICE bool has_one_run(const Tile& slab) const {
+    return launch_.reduces && slab.steps <= steps_per_run && slab.steps <= launch_.kept_slots;
+  }
+
+  static BNEXT_DEVICE int end_of_run(const Tile& slab, int step) {
+    return least(slab.steps, step + steps_per_run);
+  }
+
+  // Gives each speaker the block's partial, which it has published.
+  BNEXT_DEVICE Partial reduce(const Tile& slab, uint32_t next, Channel& read,
+                              bool first_round) const {
+    const Slots ring = slots(slab);
+    const LaneTable<Tile> lane_table(slab);
+    const int refilled = first_round ? 0 : plan_.refill;
     typename Pass::ForReduce per_lane[lanes];
     if constexpr (Pass::backward) {
-      read_channel();
-      broadcast(slab_, {read_.affine}, scratch(), per_lane);
+      if (const Role role(launch_); role.speaks(slab)) table_.put(role.channel, read);
+      table_.spread(slab, per_lane);
     }
     Partial totals[lanes] = {};
-    for (int step = 0; step < slab_.steps;) {
-      const int end = slab_.steps - step < steps_per_run ? slab_.steps : step + steps_per_run;
-      Partial run[lanes] = {};
-      pass_.begin_run(run, ring_.next_to_reduce(step), end - step);
+    BNEXT_NO_UNROLL
+    for (int step = 0; step < slab.steps;) {
+      const int begin = step, end = end_of_run(slab, step);
+      if (first_round || !has_one_run(slab) || !lane_table.is_regular())
+        lane_table.fill(begin, end, [](int turn) { return turn; });
+      auto run = pass_.begin_run(ring.next_to_reduce(step, {}).x, end - step);
       BNEXT_NO_UNROLL
-      for (; step < end; ++step) {
-        pass_.reduce(run, per_lane, ring_.next_to_reduce(step), slab_);
-        ring_.done_reducing(step);
+      do {
+        pass_.reduce(run, per_lane, ring.next_to_reduce(step, lane_table[step]));
+        ring.done_reducing(step, refilled);
+      } while (++step < end);
+      if (begin == 0) {
+        BNEXT_UNROLL
+        for (int lane = 0; lane < lanes; ++lane) totals[lane] = run.of[lane].centred();
+      } else {
+        BNEXT_UNROLL
+        for (int lane = 0; lane < lanes; ++lane) totals[lane] = merge(totals[lane], run.of[lane]);
       }
-      BNEXT_UNROLL
-      for (int lane = 0; lane < lanes; ++lane) totals[lane] = merge(totals[lane], run[lane]);
     }
-    // Not kept from before the loop, which needs the registers.
-    read_channel();
-    return merge_lanes(launch_, slab_, totals, ring_memory(), scratch());
+    if (launch_.maps) ring.start_map();
+    if (plan_.lookahead) ring.prefetch(slab.other(next));
+
+    const Role role(launch_);
+    const auto merge_and_publish = [&](const Partial& share) {
+      const Partial total = merge_helpers(launch_, role, share);
+      team().publish(slab, total);
+      // Not kept from before the loop, which needs the registers.
+      if constexpr (Pass::backward)
+        read = role.speaks(slab) ? table_.template get<Channel>(role.channel) : Channel{};
+      return total;
+    };
+    if (plan_.tiling.slab_channels == 1) return merge_and_publish(merge(totals));
+    Loan<Partial, lanes, streams(Pass::backward)> loan(launch_);
+    loan.take(totals);
+    const Partial total = merge_and_publish(loan.merge_share(slab, role));
+    loan.give_back();
+    return total;
   }
 
-  BNEXT_DEVICE void read_channel() {
-    read_ = has_channel() ? pass_.read_channel(channel(), member_ == 0) : typename Pass::Channel{};
-  }
-
-  BNEXT_DEVICE Partial collect(int64_t channel, int part) const {
-    if (pass_.problem.stage == Stage::apply) {
-      return Column<Partial, typename Pass::Real>::read(launch_.collects, all_channels(), channel,
-                                                        part);
+  BNEXT_DEVICE void map(const Tile& slab, const Tile& next) const {
+    const Slots ring = slots(slab);
+    const LaneTable<Tile> lane_table(slab);
+    typename Pass::ForMap per_lane[lanes];
+    table_.spread(slab, per_lane);
+    const int refill = least(plan_.refill, next.steps);
+    BNEXT_NO_UNROLL
+    for (int turn = 0; turn < slab.steps;) {
+      const int end = Pass::checked ? end_of_run(slab, turn) : slab.steps;
+      if (!has_one_run(slab))
+        lane_table.fill(turn, end, [&](int each) { return ring.step_to_map(each); });
+      const auto map_until = [&](int stop, auto turning) {
+        BNEXT_NO_UNROLL
+        for (; turn < stop; ++turn) {
+          pass_.map(per_lane, ring.template next_to_map<turning.value>(turn, lane_table[turn]));
+          ring.template done_mapping<turning.value>(turn, next, refill);
+        }
+      };
+      map_until(least(ring.turning_steps(), end), std::true_type{});
+      map_until(end, std::false_type{});
     }
-    return static_cast<const Published*>(launch_.collects)[part * all_channels() + channel].partial;
   }
-
-  BNEXT_DEVICE bool has_channel() const { return int(thread_index()) < slab_.channels; }
-  BNEXT_DEVICE int64_t channel() const { return slab_.first_channel + thread_index(); }
-  BNEXT_DEVICE int64_t all_channels() const { return pass_.problem.shape.channels; }
-  BNEXT_DEVICE Partial* scratch() const { return reinterpret_cast<Partial*>(shared_memory()); }
-  BNEXT_DEVICE char* ring_memory() const { return shared_memory() + launch_.plan.scratch_bytes; }
 
   const Pass& pass_;
   const Launch& launch_;
-  const Tile& slab_;
+  const Plan& plan_;
   const uint32_t member_;
-  Ring<Tile, Pass::backward> ring_;
-  typename Pass::Channel read_{};
-  Partial total_{};
+  const ChannelTable<Real> table_;
 };
 
 template <class Pass>
 BNEXT_KERNEL(max_block_threads)
 void batch_norm(BNEXT_KERNEL_PARAMETER Arguments<typename Pass::Direction> arguments) {
-  const Launch& launch = arguments.launch;
-  const Plan& plan = launch.plan;
-  const Pass pass{{}, arguments.problem, launch};
-  const uint32_t member = launch.by_team.remainder(block_index());
-  int64_t index = launch.by_team.quotient(block_index());
-  // In a grid's last round some teams may have an empty slab. They still join the barrier.
-  for (uint32_t round = 0; round < launch.rounds; ++round, index += plan.teams) {
-    const typename Pass::Tile slab(pass.problem, launch, index, member);
-    SlabWork<Pass> work(pass, slab, member);
-    work.before_barrier();
-    if (plan.schedule == Schedule::cluster) cluster_barrier();
-    if (plan.schedule == Schedule::grid) {
-      work.prefetch({pass.problem, launch, index + plan.teams, member});
-      grid_barrier();
-    }
-    if (launch.finalizes) work.after_barrier();
-  }
+  const Pass pass{{}, arguments.problem, arguments.launch};
+  Worker<Pass>(pass).run();
 }
 
 }  // namespace bnext::cuda

@@ -21,12 +21,34 @@ struct alignas(pack_bytes) Pack {
   uint32_t words[4];
 };
 
+// A value in whole packs, for the widest loads and stores.
+template <class Value>
+struct Packed {
+  Pack packs[divide_up(sizeof(Value), pack_bytes)];
+
+  static BNEXT_DEVICE Packed of(const Value& value) {
+    Packed packed{};
+    memcpy(&packed, &value, sizeof value);
+    return packed;
+  }
+
+  BNEXT_DEVICE Value value() const {
+    Value value;
+    memcpy(&value, this, sizeof value);
+    return value;
+  }
+};
+
 template <DType dtype>
 struct Format {
   static constexpr int lanes = pack_bytes / element_bytes(dtype);
   static constexpr uint32_t all_lanes = (1 << lanes) - 1;
   using Real = std::conditional_t<dtype == DType::f64, double, float>;
   using Stored = std::conditional_t<lanes == 8, uint16_t, Real>;
+
+  struct StoredPack {
+    Stored of[lanes];
+  };
 
   struct Values {
     Real of[lanes];
@@ -84,12 +106,27 @@ struct Format {
     }
   }
 
-  // A parameter or buffer is in float32 or in this dtype.
-  static BNEXT_DEVICE Real read(const ChannelVector& vector, int64_t channel, Real absent) {
-    if (!vector.data) return absent;
+  // A parameter or buffer is in float32 or in this dtype. Its bits are loaded apart from their
+  // conversion, which has to wait for memory.
+  using Bits = std::conditional_t<dtype == DType::f64, uint64_t, uint32_t>;
+
+  static BNEXT_DEVICE Bits load(const ChannelVector& vector, int64_t channel) {
+    using Unsigned = std::conditional_t<lanes == 8, uint16_t, Bits>;
     const int64_t at = channel * vector.stride;
-    return vector.dtype == DType::f32 ? static_cast<const float*>(vector.data)[at]
-                                      : widen(static_cast<const Stored*>(vector.data)[at]);
+    Bits bits = 0;
+    if (vector.data && vector.dtype == DType::f32) bits = static_cast<uint32_t*>(vector.data)[at];
+    if (vector.data && dtype != DType::f32 && vector.dtype != DType::f32)
+      bits = static_cast<Unsigned*>(vector.data)[at];
+    return bits;
+  }
+
+  static BNEXT_DEVICE Real convert(const ChannelVector& vector, Bits bits, Real absent) {
+    if (!vector.data) return absent;
+    if (vector.dtype == DType::f32) return same_bits<float>(uint32_t(bits));
+    if constexpr (lanes == 8)
+      return widen(Stored(bits));
+    else
+      return same_bits<Real>(bits);
   }
 
   static BNEXT_DEVICE void write(const ChannelVector& vector, int64_t channel, Real value) {

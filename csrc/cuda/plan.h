@@ -1,8 +1,6 @@
 // Chooses how a call runs, from its shape and the device's limits. Pure host code.
 #pragma once
 
-#include <optional>
-
 #include "cuda/tiling.h"
 
 namespace bnext::cuda {
@@ -11,12 +9,13 @@ struct Limits {
   int sm_count;
   int shared_per_sm, shared_per_block;  // bytes
   int l2_bytes;
-  int max_cluster;   // blocks; 1 without clusters
-  bool cooperative;  // a grid may span the device and synchronise
-  int max_threads;   // per block, and per SM: the kernels may use 128 registers
+  int max_cluster;            // blocks; 1 without clusters
+  bool cooperative;           // a grid may span the device and synchronise
+  int max_threads;            // per block, and per SM: the kernels may use 128 registers
+  bool starts_early = false;  // a launch may overlap the end of the stream's previous kernel
 };
 
-inline constexpr int max_block_threads = 512;
+inline constexpr int warp_threads = 32, max_block_threads = 512;
 // A pack has one byte of gates, fetched as part of the smallest asynchronous copy.
 inline constexpr int gate_word_bytes = 4;
 
@@ -24,60 +23,94 @@ inline constexpr int gate_word_bytes = 4;
 enum class Schedule : uint8_t {
   block,    // no exchange: a team of one, or nothing to reduce
   cluster,  // a thread block cluster
-  grid,     // a cooperative launch, whose teams go from slab to slab in step
+  grid,     // a cooperative launch
   stream,   // two launches, so the second reads its input again
 };
 inline constexpr const char* schedule_names[] = {"block", "cluster", "grid", "stream"};
 
 struct Job {
   Shape shape;
-  int element_bytes;
+  uint8_t element_bytes;
   bool backward;
   bool reduces, maps;
   bool gated;                        // the order of the gates follows the tiling
-  int side_bytes;                    // per pack, of the residual or the gates
-  Schedule widest = Schedule::grid;  // the widest barrier that may be used
+  uint8_t side_bytes;                // per pack, of the residual or the gates
+  bool irregular = false;            // it has a mask, or a misaligned input
+  Schedule widest = Schedule::grid;  // the widest that may be used
+
+  // Of the type that the kernels compute in.
+  constexpr int real_bytes() const { return element_bytes < 4 ? 4 : element_bytes; }
+  // A partial of either direction, in whole packs.
+  constexpr int partial_bytes() const { return forward_partial_rows * real_bytes(); }
 };
 
 // The job whose tiling all gated jobs share.
-constexpr Job gated_backward(const Shape& shape, int element_bytes) {
+constexpr Job gated_backward(const Shape& shape, uint8_t element_bytes) {
   return {shape, element_bytes, true, true, true, true, gate_word_bytes};
 }
 
 // Each thread keeps its packs in a ring in shared memory. A slot holds one pack of x, and in
-// backward one of the gradient. These many slots are being loaded while the thread works.
+// backward one of the gradient. These many slots are being loaded while the thread works, or
+// side_depth of them beside as many packs of a forward's residual.
 constexpr int streams(bool backward) { return backward ? 2 : 1; }
-constexpr int reduce_depth(bool backward) { return backward ? 4 : 8; }
-inline constexpr int map_depth = 4;
+constexpr int ring_depth(bool backward) { return backward ? 4 : 8; }
+inline constexpr int side_depth = 4;
+// A thread sums this many steps about one pivot before it merges them into its total.
+inline constexpr int steps_per_run = 32;
+// A thread loads this many of its team's partials together.
+inline constexpr int parts_at_once = 5;
+// Of a channel's cell in the block's table, in Reals. The gaps spread the cells over the banks.
+constexpr uint32_t table_offset(uint32_t channel) { return channel * stats_rows + channel / 8; }
+
+// Offsets in a block's shared memory, which starts with the ring.
+struct SharedMemory {
+  int loan;  // the end of the ring
+  int side, warps, outbox, table, lanes;
+  int bytes;
+};
 
 struct Plan {
   Tiling tiling;
   Schedule schedule;
-  int team;       // blocks per slab
-  int64_t teams;  // slabs in progress
-  int threads;    // per block
-  int slots;      // per thread; what does not fit is read twice
-  int lookahead;  // steps of the next slab to fetch into L2 while a grid waits at its barrier
-  int scratch_bytes, shared_bytes;
-  int blocks_per_sm;
+  // A predicate per lane: for masks, ragged packs, misaligned inputs, and tensors whose packs
+  // cannot be numbered in 32 bits.
+  bool checked;
+  bool relays;          // one warp of a grid's team merges a channel for all its members
   bool passing_stores;  // the output leaves L2 first, to spare what will be read again
+  int team;             // blocks per slab
+  uint32_t teams;       // with fewer than there are slabs, each takes several in turn
+  int threads;          // per block
+  int slots;            // per thread; what does not fit is read twice
+  int refill;           // steps of the next slab that the map starts to load
+  int lookahead;        // further steps of it to fetch into L2 before the map
+  int blocks_per_sm;
+  SharedMemory memory;
 
   constexpr int active_threads() const { return threads / tiling.period * tiling.period; }
   constexpr int64_t steps() const {
     return divide_up(tiling.items(), int64_t(team) * active_threads());
   }
+  constexpr int64_t rounds() const { return divide_up(tiling.slabs, teams); }
+  // The slots that each hold one step from the reduce to the map.
+  constexpr int kept_slots(bool backward) const {
+    return steps() <= slots ? steps() : slots - ring_depth(backward);
+  }
 };
 
-// For tests and tuning. Values are clamped to what the device can run.
+// For tests and tuning; -1 leaves the choice to the planner. Values are clamped to what the device
+// can run.
 struct Overrides {
-  std::optional<Schedule> schedule;
-  int slab_channels = 0, team = 0, threads = 0, slots = 0, lookahead = -1, passing_stores = -1;
+  int schedule = -1, slab_channels = -1, team = -1, threads = -1, blocks_per_sm = -1, slots = -1;
+  int persists = -1, refill = -1, lookahead = -1, relays = -1, passing_stores = -1;
 };
 extern Overrides overrides;
 
 // The cheapest by estimate_cost. All gated jobs of one shape and dtype get the same tiling.
 // Throws std::length_error for a slab of over 2^31 packs.
 Plan make_plan(const Job& job, const Limits& limits, const Overrides& forced);
+
+// How many teams the device holds at once, with this many blocks on each SM.
+int64_t teams_that_fit(const Limits& limits, const Plan& plan, int blocks_per_sm);
 
 // Only its order among the plans of one job means anything.
 double estimate_cost(const Job& job, const Limits& limits, const Plan& plan);

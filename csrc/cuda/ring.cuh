@@ -1,126 +1,172 @@
 // A thread's packs on their way through shared memory.
 //
 // The first steps each keep a slot from the reduce to the map. The rest take turns in the last few
-// slots. The map walks backwards, so that it reads those again newest first, while L2 may still
-// have them. No other thread touches a thread's slots, so none of this needs a barrier.
+// slots. The map starts with those, and reads them again newest first, while L2 may still have
+// them. It then empties the kept slots, and refills each with the same step of the next slab. No
+// other thread touches a thread's slots, so none of this needs a barrier.
 #pragma once
 
-#include "cuda/slab.cuh"
+#include "cuda/lanes.cuh"
 
 namespace bnext::cuda {
 
 // One step's data.
+template <class Slab>
 struct Loaded {
-  Spot spot;
+  typename Slab::Spot spot;
+  Lanes lanes;
   const Pack* x;
   const Pack* grad;
   const void* side;  // the residual's pack, or the word that holds the gates
 };
 
-// The tensors that a pass reads. Any may be null.
-struct Sources {
-  const void* x;
-  const void* grad;
-  const void* residual;
-  const uint8_t* gates;
+struct Source {
+  const void* data;
+  bool given;
+
+  BNEXT_DEVICE explicit operator bool() const { return given; }
 };
 
+// The tensors that a pass reads.
+struct Sources {
+  Source x, grad, residual, gates;
+};
+
+// In bytes. A warp's packs of one stream lie together, and its next stream follows.
+BNEXT_DEVICE uint32_t place_in_slot(uint32_t thread, int streams, int stream) {
+  return ((thread / warp_threads * streams + stream) * warp_threads + thread % warp_threads) *
+         pack_bytes;
+}
+
+// Every step commits one group of copies, so a copy is over `depth` steps after its request.
 template <class Slab, bool backward>
 class Ring {
-  static constexpr int depth = reduce_depth(backward);
+  static constexpr int depth = ring_depth(backward);
 
  public:
-  BNEXT_DEVICE Ring(const Launch& launch, const Slab& slab, const Sources& sources, char* memory)
-      : launch_(launch), slab_(slab), sources_(sources), memory_(memory) {}
+  BNEXT_DEVICE Ring(const Slab& slab, const Sources& sources)
+      : launch_(slab.launch), plan_(slab.launch.plan), slab_(slab), sources_(sources) {}
 
-  BNEXT_DEVICE void start_reduce() const {
-    for (int step = 0; step < depth; ++step) request_for_reduce(step);
-  }
-
-  BNEXT_DEVICE Loaded next_to_reduce(int step) const {
-    wait_for_copies<depth - 1>();
-    return loaded(step);
-  }
-
-  BNEXT_DEVICE void done_reducing(int step) const { request_for_reduce(step + depth); }
-
-  BNEXT_DEVICE void start_map() const {
-    for (int back = 1; back <= map_depth; ++back) {
-      const int step = slab_.steps - back;
-      if (step >= 0 && !launch_.reduces) request(step);
-      if (step >= 0) request_side(step);
+  // The last slab's map has asked for the first `refilled` steps.
+  BNEXT_DEVICE void start_reduce(int refilled) const {
+    BNEXT_NO_UNROLL
+    for (int step = least(refilled, slab_.steps); step < depth; ++step) {
+      if (step < slab_.steps) request(slab_, step, slot(step));
       commit_copies();
     }
   }
 
-  BNEXT_DEVICE Loaded next_to_map(int step) const {
-    wait_for_copies<map_depth - 1>();
-    return loaded(step);
+  BNEXT_DEVICE Loaded<Slab> next_to_reduce(int step, Lanes lanes) const {
+    wait_for_copies<depth - 1>();
+    return loaded(step, slot(step), step, lanes);
   }
 
-  BNEXT_DEVICE void done_mapping(int step) const {
-    if (step - launch_.shared_slots >= launch_.kept_slots) request(step - launch_.shared_slots);
-    if (step >= map_depth) request_side(step - map_depth);
+  BNEXT_DEVICE void done_reducing(int step, int refilled) const {
+    const int ahead = step + depth;
+    if (ahead >= refilled && ahead < slab_.steps) request(slab_, ahead, slot(ahead));
     commit_copies();
   }
 
-  // Keeps memory busy while the grid waits at its barrier.
+  // Keeps memory busy between the reduce and the map, with steps that the map will not ask for.
   BNEXT_DEVICE void prefetch(const Slab& next) const {
-    for (int step = 0; step < launch_.plan.lookahead && step < next.steps; ++step) {
-      const Spot spot = next.locate(step);
-      if (sources_.x) next.prefetch(sources_.x, spot);
-      if (backward) next.prefetch(sources_.grad, spot);
+    const int end = least(plan_.refill + plan_.lookahead, next.steps);
+    BNEXT_NO_UNROLL
+    for (int step = end - least(end, plan_.lookahead); step < end; ++step) {
+      const auto pack = next.locate(step).pack;
+      if (sources_.x) next.prefetch(sources_.x.data, pack);
+      if (sources_.grad) next.prefetch(sources_.grad.data, pack);
     }
+  }
+
+  BNEXT_DEVICE int turning_steps() const {
+    return slab_.steps - least(slab_.steps, launch_.kept_slots);
+  }
+  BNEXT_DEVICE int step_to_map(int turn) const { return step_to_map(turn, turn < turning_steps()); }
+
+  BNEXT_DEVICE void start_map() const {
+    if (launch_.reduces && !has_side_ring()) return;
+    BNEXT_NO_UNROLL
+    for (int turn = 0; turn < (has_side_ring() ? side_depth : depth); ++turn) {
+      const int step = step_to_map(turn);
+      if (turn < slab_.steps && !launch_.reduces) request(slab_, step, slot(step));
+      request_side(turn);
+      commit_copies();
+    }
+  }
+
+  // The map's first turns work on the turning slots, and the rest on the kept ones.
+  template <bool turning>
+  BNEXT_DEVICE Loaded<Slab> next_to_map(int turn, Lanes lanes) const {
+    if (has_side_ring())
+      wait_for_copies<side_depth - 1>();
+    else
+      wait_for_copies<depth - 1>();
+    const int step = step_to_map(turn, turning);
+    return loaded(step, turning ? turning_slot(step) : step, turn, lanes);
+  }
+
+  template <bool turning>
+  BNEXT_DEVICE void done_mapping(int turn, const Slab& next, int refill) const {
+    const int step = step_to_map(turn, turning), again = step - launch_.turning_slots;
+    if (turning && again >= launch_.kept_slots) request(slab_, again, turning_slot(step));
+    if (!turning && step < refill) request(next, step, step);
+    request_side(turn + side_depth);
+    commit_copies();
   }
 
  private:
-  BNEXT_DEVICE Pack* cell(int step, int stream) const {
-    const int turn =
-        launch_.kept_slots + ((step - launch_.kept_slots) & (launch_.shared_slots - 1));
-    const int slot = step < turn ? step : turn;
-    const uint32_t row = slot * streams(backward) + stream;
-    return reinterpret_cast<Pack*>(memory_) + (row * launch_.plan.threads + thread_index());
+  BNEXT_DEVICE int step_to_map(int turn, bool turning) const {
+    return turning ? slab_.steps - 1 - turn : turn - turning_steps();
   }
 
-  // The side data follows the slots, in a ring of its own that keeps nothing between the passes.
-  BNEXT_DEVICE void* side_cell(int step) const {
-    const uint32_t threads = launch_.plan.threads;
-    return memory_ + (launch_.plan.slots * streams(backward) * threads * pack_bytes +
-                      (uint32_t(step) % map_depth * threads + thread_index()) * launch_.side_bytes);
+  BNEXT_DEVICE int turning_slot(int step) const {
+    return launch_.kept_slots + ((step - launch_.kept_slots) & (launch_.turning_slots - 1));
+  }
+  BNEXT_DEVICE int slot(int step) const { return least(step, turning_slot(step)); }
+
+  BNEXT_DEVICE Pack* cell(int slot, int stream) const {
+    return reinterpret_cast<Pack*>(own_ + slot * launch_.slot_bytes) + stream * warp_threads;
   }
 
-  BNEXT_DEVICE Loaded loaded(int step) const {
-    return {slab_.locate(step), cell(step, 0), cell(step, 1), side_cell(step)};
+  // Backward keeps the side data with its slot. Forward needs it only to map, and has a short ring.
+  BNEXT_DEVICE bool has_side_ring() const { return !backward && sources_.residual; }
+
+  BNEXT_DEVICE void* side_cell(uint32_t slot) const {
+    return own_side_ + slot * launch_.side_slot_bytes;
   }
 
-  BNEXT_DEVICE void request(int step) const {
-    const Spot spot = slab_.locate(step);
-    if (!backward || sources_.x) slab_.fetch(cell(step, 0), sources_.x, spot);
-    if (backward) slab_.fetch(cell(step, 1), sources_.grad, spot);
+  BNEXT_DEVICE Loaded<Slab> loaded(int step, int slot, uint32_t turn, Lanes lanes) const {
+    return {slab_.locate(step), lanes, cell(slot, 0), cell(slot, 1),
+            side_cell(backward ? slot : turn % side_depth)};
   }
 
-  BNEXT_DEVICE void request_side(int step) const {
-    if (backward && sources_.gates) {
-      const int64_t index = slab_.gate_index(slab_.locate(step));
-      copy_word_async(side_cell(step), sources_.gates + (index & -gate_word_bytes));
+  BNEXT_DEVICE void request(const Slab& from, int step, int slot) const {
+    const auto spot = from.locate(step);
+    if (sources_.x) from.fetch(cell(slot, 0), sources_.x.data, spot.pack);
+    if (!backward) return;
+    from.fetch(cell(slot, 1), sources_.grad.data, spot.pack);
+    if (sources_.gates) {
+      const auto* const words = static_cast<const uint32_t*>(sources_.gates.data);
+      copy_word_async(side_cell(slot), words + spot.gate / gate_word_bytes);
     } else if (sources_.residual) {
-      slab_.fetch(static_cast<Pack*>(side_cell(step)), sources_.residual, slab_.locate(step));
+      from.fetch(static_cast<Pack*>(side_cell(slot)), sources_.residual.data, spot.pack);
     }
   }
 
-  BNEXT_DEVICE void request_for_reduce(int step) const {
-    static_assert(!backward || depth == map_depth, "both passes use the side ring");
-    if (step < slab_.steps) {
-      request(step);
-      if (backward) request_side(step);
-    }
-    commit_copies();
+  BNEXT_DEVICE void request_side(uint32_t turn) const {
+    if (!has_side_ring() || int(turn) >= slab_.steps) return;
+    slab_.fetch(static_cast<Pack*>(side_cell(turn % side_depth)), sources_.residual.data,
+                slab_.locate(step_to_map(turn)).pack);
   }
 
   const Launch& launch_;
+  const Plan& plan_;
   const Slab& slab_;
   const Sources sources_;
-  char* const memory_;
+  char* const own_ = shared_memory(place_in_slot(slab_.thread, streams(backward), 0));
+  char* const own_side_ = sources_.residual || sources_.gates
+                              ? shared_memory(plan_.memory.side + slab_.thread * launch_.side_bytes)
+                              : nullptr;
 };
 
 }  // namespace bnext::cuda

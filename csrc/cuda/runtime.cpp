@@ -47,7 +47,7 @@ void raise_kernel_limits(const void* kernel, int device, const Limits& limits) {
 
 Limits read_limits(int device) {
   const auto probe =
-      reinterpret_cast<const void*>(find_kernel<Forward, DType::f32>(Variant::plain));
+      reinterpret_cast<const void*>(find_kernel<Forward, DType::f32>(Variant::plain, false));
   cudaFuncAttributes compiled;
   const cudaError_t status = cudaFuncGetAttributes(&compiled, probe);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion ||
@@ -72,6 +72,10 @@ Limits read_limits(int device) {
       attribute(cudaDevAttrCooperativeLaunch, device) && !may_run_under_mps(device);
   limits.max_threads = max_block_threads;
   limits.max_cluster = 1;
+  // Graphs capture such launches from CUDA 12.3 on.
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver));
+  limits.starts_early = compiled.ptxVersion >= 90 && std::min(driver, CUDART_VERSION) >= 12030;
   // Code compiled from an older architecture's PTX has no cluster barrier.
   if (compiled.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch, device)) {
     limits.max_cluster = 16;
@@ -116,30 +120,31 @@ const Limits& require_kernels(int device) {
   return found != known.end() ? found->second : known[device] = read_limits(device);
 }
 
-template <class Direction>
-bool launch_kernel(Kernel<Direction> kernel, const Arguments<Direction>& arguments,
+template <class Argument>
+bool launch_kernel(void (*kernel)(Argument), const Argument& argument, const Grid& grid,
                    const Context& context) {
-  const Plan& plan = arguments.launch.plan;
   const auto function = reinterpret_cast<const void*>(kernel);
-  raise_kernel_limits(function, context.device, require_kernels(context.device));
+  const Limits& limits = require_kernels(context.device);
+  raise_kernel_limits(function, context.device, limits);
 
-  cudaLaunchAttribute teamwork{};
+  cudaLaunchAttribute attributes[2]{};
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(plan.teams * plan.team);
-  config.blockDim = dim3(plan.threads);
-  config.dynamicSmemBytes = plan.shared_bytes;
+  config.gridDim = dim3(grid.blocks);
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(context.stream);
-  config.attrs = &teamwork;
-  if (plan.schedule == Schedule::cluster) {
-    teamwork.id = cudaLaunchAttributeClusterDimension;
-    teamwork.val.clusterDim = {unsigned(plan.team), 1, 1};
-    config.numAttrs = 1;
-  } else if (plan.schedule == Schedule::grid) {
-    teamwork.id = cudaLaunchAttributeCooperative;
-    teamwork.val.cooperative = 1;
-    config.numAttrs = 1;
-  }
-  void* parameters[] = {const_cast<Arguments<Direction>*>(&arguments)};
+  config.attrs = attributes;
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  if (grid.schedule == Schedule::cluster)
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(grid.team), 1, 1};
+  if (grid.schedule == Schedule::grid) add(cudaLaunchAttributeCooperative).cooperative = 1;
+  if (limits.starts_early && grid.schedule != Schedule::grid)
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
+        1;
+  void* parameters[] = {const_cast<Argument*>(&argument)};
   const cudaError_t status = cudaLaunchKernelExC(&config, function, parameters);
   if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorInvalidClusterSize) {
     cudaGetLastError();
@@ -149,8 +154,11 @@ bool launch_kernel(Kernel<Direction> kernel, const Arguments<Direction>& argumen
   return true;
 }
 
-template bool launch_kernel(Kernel<Forward>, const Arguments<Forward>&, const Context&);
-template bool launch_kernel(Kernel<Backward>, const Arguments<Backward>&, const Context&);
+template bool launch_kernel(Kernel<Forward>, const Arguments<Forward>&, const Grid&,
+                            const Context&);
+template bool launch_kernel(Kernel<Backward>, const Arguments<Backward>&, const Grid&,
+                            const Context&);
+template bool launch_kernel(Transposer, const Tiles&, const Grid&, const Context&);
 
 void copy_on_device(void* to, const void* from, int64_t bytes, const Context& context) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,

@@ -6,9 +6,16 @@
 
 namespace bnext::cuda {
 
-// False, with nothing queued, if the device cannot hold the plan's cluster or grid after all.
-template <class Direction>
-bool launch_kernel(Kernel<Direction> kernel, const Arguments<Direction>& arguments,
+struct Grid {
+  uint32_t blocks;
+  int threads, shared_bytes;
+  Schedule schedule;
+  int team;
+};
+
+// False, with nothing queued, if the device cannot hold the cluster or grid after all.
+template <class Argument>
+bool launch_kernel(void (*kernel)(Argument), const Argument& argument, const Grid& grid,
                    const Context& context);
 
 void copy_on_device(void* to, const void* from, int64_t bytes, const Context& context);

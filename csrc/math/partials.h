@@ -18,14 +18,6 @@ struct Moments {
     squares = mul_add(offset, offset, squares);
   }
 
-  // For values that may not count. The first one that does becomes the pivot.
-  template <class Valid>
-  BNEXT_INLINE void add_if(Valid valid, F x) {
-    pivot = (valid & (count == F{})) ? x : pivot;
-    add(valid ? x : pivot);
-    count = valid ? count + splat<F>(1) : count;
-  }
-
   BNEXT_INLINE Moments about(F new_pivot) const {
     const F step = pivot - new_pivot;
     const F new_sum = mul_add(count, step, sum);
@@ -38,9 +30,9 @@ struct Moments {
   }
 };
 
-// Summing about the largest part's pivot bounds the cancellation by N. The result is centred.
+// Summing about the largest part's pivot bounds the cancellation by N.
 template <class F, int N>
-BNEXT_INLINE Moments<F> merge(const Moments<F> (&parts)[N]) {
+BNEXT_INLINE Moments<F> pool(const Moments<F> (&parts)[N]) {
   F largest = parts[0].count, pivot = parts[0].pivot;
   BNEXT_UNROLL
   for (int i = 1; i < N; ++i) {
@@ -55,7 +47,7 @@ BNEXT_INLINE Moments<F> merge(const Moments<F> (&parts)[N]) {
     total.sum += part.sum;
     total.squares += part.squares;
   }
-  return total.centred();
+  return total;
 }
 
 // Sums of the gradient g before the activation, of g * (x - mean_hi), and of x - mean_hi.
@@ -68,10 +60,12 @@ struct GradSums {
     offsets += offset;
     grad_offset = mul_add(g, offset, grad_offset);
   }
+
+  BNEXT_INLINE GradSums centred() const { return *this; }
 };
 
 template <class F, int N>
-BNEXT_INLINE GradSums<F> merge(const GradSums<F> (&parts)[N]) {
+BNEXT_INLINE GradSums<F> pool(const GradSums<F> (&parts)[N]) {
   GradSums<F> total = parts[0];
   BNEXT_UNROLL
   for (int i = 1; i < N; ++i) {
@@ -80,6 +74,12 @@ BNEXT_INLINE GradSums<F> merge(const GradSums<F> (&parts)[N]) {
     total.offsets += parts[i].offsets;
   }
   return total;
+}
+
+// Centring keeps the cancellation from compounding over a chain of merges.
+template <class Partial, int N>
+BNEXT_INLINE Partial merge(const Partial (&parts)[N]) {
+  return pool(parts).centred();
 }
 
 template <class Partial>

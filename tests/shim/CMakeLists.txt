@@ -4,8 +4,8 @@ include_directories(BEFORE .)
 add_compile_options(-O1 -Wall -Wextra -fno-strict-aliasing -ffp-contract=off)
 
 add_library(bnext_shim STATIC
-  fibres.cpp runtime.cpp ${cuda}/backend.cpp ${cuda}/cost.cpp ${cuda}/plan.cpp ${cuda}/tiling.cpp
-  ${PROJECT_SOURCE_DIR}/csrc/cpu/plan.cpp)
+  fibres.cpp runtime.cpp ${cuda}/backend.cpp ${cuda}/cost.cpp ${cuda}/launch.cpp ${cuda}/plan.cpp
+  ${cuda}/tiling.cpp ${PROJECT_SOURCE_DIR}/csrc/cpu/plan.cpp)
 set_source_files_properties(${cuda}/instances.cu PROPERTIES LANGUAGE CXX)
 foreach(dtype f64 f32 f16 bf16)
   add_library(bnext_shim_${dtype} OBJECT ${cuda}/instances.cu)

@@ -1,4 +1,4 @@
-// A pretend GPU: each thread of a launch is a fibre that runs until its next barrier.
+// A pretend GPU: each thread of a launch is a fibre that runs until it has to wait.
 //
 // It checks indexing, tails, barriers and waits. It says nothing about memory ordering or speed.
 #pragma once
@@ -9,7 +9,7 @@
 
 namespace bnext::shim {
 
-enum class Scope { block, cluster, grid };
+enum class Scope { warp, block, cluster, grid };
 
 struct Grid {
   int64_t blocks;
@@ -18,14 +18,20 @@ struct Grid {
   int blocks_together;  // the cluster's size, or the grid's
 };
 
-// Throws std::logic_error if threads part ways at a barrier, or end with a copy in flight.
+// Throws std::logic_error if threads wait for good, or end with a copy in flight.
 void run(const Grid& grid, const std::function<void()>& kernel);
 
 // For the running fibre.
 uint32_t thread_index();
 uint32_t block_index();
 char* shared_memory();
-void barrier(Scope scope);
+const void* in_block(const void* shared, uint32_t member);
+void arrive(Scope scope);
+void wait(Scope scope);
+void swap_in_warp(void* value, size_t bytes, uint32_t difference);
+void let_others_run();
+// After something that another fibre may be polling for.
+void note_progress();
 void check_aligned(const void* pointer, size_t alignment);
 
 // The destination holds NaNs until the thread has waited for the copy's group.

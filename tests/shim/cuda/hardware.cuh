@@ -14,11 +14,49 @@
 
 namespace bnext::cuda {
 
-using shim::block_index, shim::commit_copies, shim::shared_memory, shim::thread_index;
+using shim::block_index, shim::commit_copies, shim::let_others_run, shim::thread_index,
+    shim::in_block;
 
-inline void block_barrier() { shim::barrier(shim::Scope::block); }
-inline void cluster_barrier() { shim::barrier(shim::Scope::cluster); }
-inline void grid_barrier() { shim::barrier(shim::Scope::grid); }
+inline char* shared_memory(uint32_t offset) { return shim::shared_memory() + offset; }
+
+inline void wait_for_previous_kernel() {}
+
+inline void block_barrier() {
+  shim::arrive(shim::Scope::block);
+  shim::wait(shim::Scope::block);
+}
+
+// As on a GPU, both halves are also block barriers.
+inline uint32_t grid_arrive() {
+  block_barrier();
+  shim::arrive(shim::Scope::grid);
+  return 0;
+}
+inline void grid_wait(uint32_t) {
+  shim::wait(shim::Scope::grid);
+  block_barrier();
+}
+
+template <bool>
+void cluster_arrive() {
+  shim::arrive(shim::Scope::cluster);
+}
+inline void cluster_wait() { shim::wait(shim::Scope::cluster); }
+
+template <int count>
+void swap_in_warp(uint32_t (&words)[count], uint32_t difference) {
+  shim::swap_in_warp(words, sizeof words, difference);
+}
+
+inline void store_for_others(void* to, const uint64_t (&halves)[2]) {
+  shim::check_aligned(to, sizeof halves);
+  std::memcpy(to, halves, sizeof halves);
+  shim::note_progress();
+}
+inline void load_from_others(const void* from, uint64_t (&halves)[2]) {
+  shim::check_aligned(from, sizeof halves);
+  std::memcpy(halves, from, sizeof halves);
+}
 
 inline void add_one(int64_t* counter) { *counter = uint64_t(*counter) + 1; }
 
