@@ -45,7 +45,8 @@ def test_a_plan_fits_its_card_and_covers_its_input(
     if plan["schedule"] == "grid":
         per_sm = -(-plan["team"] * plan["teams"] // sms)
         assert per_sm * plan["threads"] <= 512
-        assert per_sm * plan["shared_bytes"] <= shared_per_sm
+        taken = -(-plan["shared_bytes"] // 128) * 128 + (KIB if card != "T4" else 0)
+        assert per_sm * taken <= shared_per_sm
     else:
         assert plan["teams"] == plan["slabs"] or plan["schedule"] != "stream"
         assert plan["team"] <= {"block": 1, "cluster": largest_cluster}.get(plan["schedule"], 2**14)

@@ -121,6 +121,7 @@ BNEXT_DEVICE void prefetch_to_l2(const void* from) {
 
 // Copies from global to shared memory. Copies are committed in groups, and are complete, for the
 // thread that asked, once it has waited for their group. Before sm_80 they are ordinary loads.
+// They take no hint for L2: with one, ptxas 13.1 to 13.3 can emit an illegal instruction.
 BNEXT_DEVICE void copy_pack_async(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
   asm volatile(

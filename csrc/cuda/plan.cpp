@@ -45,7 +45,8 @@ class Planner {
                              limits.shared_per_block / per_thread / warp_threads * warp_threads);
   }
 
-  // Whole packs per run where the shape allows. Under 64 bytes a run wastes memory's bursts.
+  // Whole packs per run where the shape allows. Short runs waste memory's bursts, but give more
+  // slabs.
   Choices slab_widths() const {
     if (forced_.slab_channels >= 0) return {forced_.slab_channels};
     const Shape& shape = job_.shape;

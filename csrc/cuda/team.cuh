@@ -2,7 +2,8 @@
 //
 // A cluster reads its members' shared memory. Other teams have a mailbox in global memory for each
 // channel and member. A grid's members empty theirs at the start, and once all have, a full mailbox
-// is its own signal. So teams do not wait for one another, and no fence waits for their stores.
+// is its own signal. From then on teams do not wait for one another, and no fence waits for their
+// stores.
 #pragma once
 
 #include "cuda/exchange.cuh"
@@ -77,6 +78,7 @@ class Team {
   }
 
   // An outbox must stay as it is, and its block alive, until all have used what they read from it.
+  // Having used a value, a thread has also finished reading it, so this arrival needs no fence.
   BNEXT_DEVICE void used_total() const {
     if (plan_.schedule == Schedule::cluster) cluster_arrive<false>();
   }
