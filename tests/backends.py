@@ -8,12 +8,13 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from unittest import mock
 
 import pytest
 import torch
 from filelock import FileLock
 
-from bnext import _native
+from bnext import _native, _private
 
 INSTALLED = _native.kernels
 ROOT = Path(__file__).parent.parent
@@ -34,6 +35,21 @@ BACKENDS = [
 ]
 
 
+def poisoning(allocate):
+    """The kernels' usual allocator, with every new tensor full of NaN.
+
+    Otherwise an element that a kernel skips could still hold the right answer from the same case on
+    the last back end.
+    """
+
+    def poisoned(*arguments):
+        tensor = allocate(*arguments)
+        tensor.untyped_storage().fill_(0xFF)
+        return tensor
+
+    return allocate and poisoned
+
+
 @dataclass(frozen=True)
 class Backend:
     kind: str  # "cpu", "cuda" or "emulated"
@@ -51,15 +67,19 @@ class Backend:
     @contextlib.contextmanager
     def selected(self):
         with contextlib.ExitStack() as undo:
-            undo.callback(_native.use, _native.use(self.native))
+            with mock.patch.multiple(
+                _private,
+                ALLOCATORS=[poisoning(each) for each in _private.ALLOCATORS],
+                fills_new_tensors=lambda: False,
+            ):
+                undo.callback(_native.use, _native.use(self.native))
             if self.kind == "cpu":
                 undo.callback(self.native.use_instruction_set, self.native.instruction_set())
                 self.native.use_instruction_set(self.variant)
             else:
                 undo.callback(self.native.force_cuda_plan)
                 self.native.force_cuda_plan(self.variant)
-            # This mode fills new tensors with NaN. Otherwise an element that a kernel skips could
-            # still hold the right answer from the same case on the last back end.
+            # Poisons what the kernels allocate through torch, such as an output with odd strides.
             torch.use_deterministic_algorithms(True, warn_only=True)
             undo.callback(torch.use_deterministic_algorithms, False)
             yield self

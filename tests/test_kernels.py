@@ -4,8 +4,11 @@ from itertools import combinations, cycle, permutations, product
 
 import pytest
 import torch
+from backends import poisoning
 from cases import DTYPES, ELEMENT_TENSORS, NATIVE_LAYOUTS, OTHER_LAYOUTS, Case, check
 from oracle import ACTIVATIONS, DIFFERENTIABLE
+
+import bnext
 
 HALVES = (torch.float16, torch.bfloat16)
 MODES = (True, False)
@@ -178,3 +181,12 @@ def test_huge(backend, case):
     if backend.kind != "cuda":
         pytest.skip("the float64 oracle needs a GPU at this size")
     check(backend, case)
+
+
+def test_the_table_runs_on_the_usual_allocator_and_its_memory_is_poisoned(backend):
+    with torch.autograd.profiler.profile() as profile:
+        x = torch.ones(2, 3, device=backend.device)
+        bnext.batch_norm(x, None, None, training=True)
+    assert "aten::empty_like" not in {event.name for event in profile.function_events}
+    for dtype in DTYPES:
+        assert poisoning(torch.zeros_like)(x.to(dtype)).isnan().all()
