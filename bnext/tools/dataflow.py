@@ -6,14 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .classes import class_of
 from .conversion import reason_to_leave
 from .known import ALLOCATING, is_watched
 
@@ -40,8 +39,6 @@ class Dataflow(TorchFunctionMode):
         self.spoiled: set[nn.Module] = set()
         self.called_with_extras: set[nn.Module] = set()
         self.running: list[nn.Module] = []
-        self.epsilon = 0.0
-        """That of the coarsest dtype that a source produced."""
         self.hooks = contextlib.ExitStack()
 
         holders = Counter(id(tensor) for module in model.modules() for tensor in _state(module))
@@ -91,8 +88,6 @@ class Dataflow(TorchFunctionMode):
         if isinstance(output, Tensor) and not isinstance(module, _BatchNorm):
             self.owners[output] = module
             self.outputs.append((weakref.ref(output), module))
-            if output.is_floating_point():
-                self.epsilon = max(self.epsilon, _epsilon(output))
         self.running.pop()
 
     def exclusive_pairs(self) -> Iterator[tuple[nn.Module, nn.Module]]:
@@ -103,12 +98,6 @@ class Dataflow(TorchFunctionMode):
                 (source,) = self.partners[layer]
                 if source and self.partners[source] == {layer} and not {source, layer} & spoiled:
                     yield source, layer
-
-
-def _epsilon(output: Tensor) -> float:
-    # By default, convolutions on CUDA round float32 to TF32, which has float16's digits.
-    tf32 = output.is_cuda and output.dtype == torch.float32
-    return torch.finfo(torch.float16 if tf32 else output.dtype).eps
 
 
 def _state(module: nn.Module) -> list[Tensor]:
@@ -124,7 +113,7 @@ def _is_source(module: nn.Module) -> bool:
 def _is_foldable(module: nn.Module) -> bool:
     return (
         isinstance(module, _BatchNorm)
-        and type(module) is class_of(module)
+        and not parametrize.is_parametrized(module)
         and reason_to_leave(module, sync=True) is None
         and not is_watched(module)
         and not module.training

@@ -52,9 +52,36 @@ class Population:
 
     @property
     def count(self) -> int:
-        return int(self.table[0, 0])
+        return int(self.table[0].min())
 
     def statistics(self) -> tuple[Tensor, Tensor]:
         """The mean and the unbiased variance."""
         count, mean, squares = self.table
         return mean, squares / (count - 1)
+
+
+def pooled(populations: list[Population], buffers: list[Tensor]) -> list[Population]:
+    """For each buffer, the values of all the populations whose buffers share its memory.
+
+    Layers may be tied to one buffer, or to slices of it that overlap, so this goes by element.
+    """
+    storages: dict[torch.UntypedStorage, int] = {}
+    addresses = []
+    for buffer in buffers:
+        storage = storages.setdefault(buffer.untyped_storage(), len(storages))
+        start = (storage << 40) + int(buffer.storage_offset())
+        addresses.append(start + torch.arange(len(buffer)) * buffer.stride(0))
+    elements, columns = torch.cat(addresses).unique(return_inverse=True)
+    whole = Population(elements).table
+
+    def part(chosen: Tensor) -> Population:
+        population = Population(chosen)
+        population.table = whole[:, chosen]
+        return population
+
+    choices = columns.split([len(buffer) for buffer in buffers])
+    for population, chosen in zip(populations, choices, strict=True):
+        joined = part(chosen)
+        joined.merge(*population.table.cpu())
+        whole[:, chosen] = joined.table
+    return [part(chosen) for chosen in choices]

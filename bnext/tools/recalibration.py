@@ -19,7 +19,7 @@ from ..modules import SyncBatchNorm
 from ..sync import count_ranks
 from .conversion import reason_to_leave, require_module
 from .eager import uncompiled
-from .population import Population
+from .population import Population, pooled
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -29,7 +29,9 @@ def recalibrate(model: Model, batches: Iterable[Any], *, progress: bool = True) 
 
     The model runs once over the data, in eval mode but with each batch norm using the batch's
     statistics, as in training. A layer's variance is that of all its inputs together, so it
-    includes the variance between batches. If anything goes wrong, the model stays as it was.
+    includes the variance between batches. Layers with tied buffers count as one. A layer that the
+    model's own `train()` keeps in eval mode stays frozen. If anything goes wrong, the model stays
+    as it was.
 
     A SyncBatchNorm gets the statistics of its whole process group, and so does every layer under
     DistributedDataParallel. All those ranks must make this call, with any number of batches.
@@ -43,33 +45,81 @@ def recalibrate(model: Model, batches: Iterable[Any], *, progress: bool = True) 
     if isinstance(batches, Tensor):
         raise TypeError("batches is a tensor, expected an iterable of batches: try x.split(64)")
     network, group = _unwrap(model)
-    watchers = [
-        _Watcher(name or "the model", layer, group)
-        for name, layer in network.named_modules()
-        if isinstance(layer, _BatchNorm) and layer.track_running_stats
-        if layer.running_mean is not None and layer.running_var is not None
-    ]
-    if not watchers:
-        raise ValueError("the model has no batch norm that tracks running statistics")
-    device = next(network.parameters(), watchers[0].mean).device
-    ranks = _Ranks(watchers)
-    bar = tqdm(batches, "recalibrate", unit="batch", disable=not progress or ranks.is_follower)
+    with torch.no_grad(), _modes_restored(network), contextlib.ExitStack() as undo:
+        network.train()
+        layers = {
+            layer: name or "the model"
+            for name, layer in network.named_modules()
+            if isinstance(layer, _BatchNorm) and layer.track_running_stats
+            if layer.running_mean is not None and layer.running_var is not None
+        }
+        if not layers:
+            raise ValueError("the model has no batch norm that tracks running statistics")
+        frozen = {layer: name for layer, name in layers.items() if not layer.training}
+        if len(frozen) == len(layers):
+            raise ValueError("the model's train() keeps every batch norm frozen")
 
-    with bar, torch.no_grad(), uncompiled(), _eval_mode(network), contextlib.ExitStack() as stack:
-        for watcher in watchers:
-            stack.enter_context(watcher.watching())
-        count = ranks.run(bar, lambda batch: _feed(network, batch, device))
-    if not count:
-        raise ValueError("batches is empty, so there are no statistics to take")
-    _store(watchers, count)
+        network.eval()
+        watchers = [_Watcher(layers[each], each, group) for each in layers if each not in frozen]
+        count = _observe(network, watchers, batches, progress)
+        results = _statistics(watchers)
+        if kept := [name for layer, name in layers.items() if layer not in results]:
+            warnings.warn(
+                f"{', '.join(kept)}: statistics kept, as these layers are frozen or did not see "
+                "two values in eval mode",
+                stacklevel=2,
+            )
+        # A change of mode may give a layer other buffers, so those of both modes get the result.
+        _store(results, count, undo)
+        network.train()
+        _store(results, count, undo)
+        undo.pop_all()
     return model
 
 
-class _Watcher(TorchFunctionMode):
+def _observe(
+    network: nn.Module, watchers: list["_Watcher"], batches: Iterable[Any], progress: bool
+) -> int:
+    """Fill the watchers' populations, and return the number of batches."""
+    device = next(network.parameters(), watchers[0].mean).device
+    ranks, operators = _Ranks(watchers), _Operators()
+    mode = contextlib.nullcontext() if all(each.is_known for each in watchers) else operators
+
+    def feed(batch: Any) -> None:
+        with mode:
+            _feed(network, batch, device)
+
+    bar = tqdm(batches, "recalibrate", unit="batch", disable=not progress or ranks.is_follower)
+    with bar, uncompiled(), contextlib.ExitStack() as stack:
+        for watcher in watchers:
+            stack.enter_context(watcher.watching(operators.running))
+        count = ranks.run(bar, feed)
+    if not count:
+        raise ValueError("batches is empty, so there are no statistics to take")
+    return count
+
+
+class _Operators(TorchFunctionMode):
+    """Collects what subclasses pass to the operator, since they may reshape their input first."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.running: list[_Watcher] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is F.batch_norm and kwargs["training"]:
+            for watcher in self.running:
+                if args[1] is watcher.layer.running_mean:
+                    watcher.population.observe(args[0])
+        return function(*args, **(kwargs or {}))
+
+
+class _Watcher:
     """Collects one layer's inputs, and has it use batch statistics without touching its buffers."""
 
     def __init__(self, name: str, layer: Any, group: Any) -> None:
-        super().__init__()
         if nn.parameter.is_lazy(layer.running_mean):
             raise ValueError(f"{name} is a lazy layer: run the model once, then recalibrate")
         self.name, self.layer = name, layer
@@ -80,24 +130,33 @@ class _Watcher(TorchFunctionMode):
         if self.synchronises:
             self.group = layer.process_group or dist.group.WORLD
             self.group = self.group if count_ranks(self.group) > 1 else None
+        self.is_known = self.synchronises or reason_to_leave(layer, sync=True) is None
         self.in_step = False
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, running: list["_Watcher"]) -> Iterator[None]:
         layer = self.layer
         buffers = dict(layer.named_buffers(recurse=False, remove_duplicate=False))
+        copies = {name: buffer.clone() for name, buffer in buffers.items()}
+
+        def after(*_: Any) -> None:
+            layer._buffers.update(copies)  # the rest of the model may read them
+            if self in running:
+                running.remove(self)
+
         with contextlib.ExitStack() as hooks:
             hooks.callback(layer._buffers.update, buffers)
-            layer._buffers.update({name: buffer.clone() for name, buffer in buffers.items()})
-            if self.synchronises or reason_to_leave(layer, sync=True) is None:
+            layer._buffers.update(copies)
+            if self.is_known:
                 hooks.enter_context(layer.register_forward_pre_hook(self.see, with_kwargs=True))
             else:
-                # A subclass may reshape its input first, or stay frozen: watch the operator.
                 layer.train()
                 for child in layer.children():
                     child.eval()
-                hooks.enter_context(layer.register_forward_pre_hook(self.start))
-                hooks.enter_context(layer.register_forward_hook(self.stop, always_call=True))
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(lambda *_: running.append(self))
+                )
+            hooks.enter_context(layer.register_forward_hook(after, prepend=True, always_call=True))
             yield
 
     def see(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -119,19 +178,6 @@ class _Watcher(TorchFunctionMode):
             known = self.population.count > 1
             mean, variance = self.population.statistics() if known else (self.mean, self.variance)
             layer.running_mean, layer.running_var = mean.to(self.mean), variance.to(self.variance)
-
-    def start(self, *_: Any) -> None:
-        self.__enter__()
-
-    def stop(self, *_: Any) -> None:
-        self.__exit__(None, None, None)
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is F.batch_norm and args[1] is self.layer.running_mean and kwargs["training"]:
-            self.population.observe(args[0])
-        return function(*args, **(kwargs or {}))
 
 
 class _Ranks:
@@ -186,10 +232,10 @@ def _unwrap(model: Any) -> tuple[nn.Module, Any]:
 
 
 @contextlib.contextmanager
-def _eval_mode(model: nn.Module) -> Iterator[None]:
+def _modes_restored(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
+    trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
     try:
-        model.eval()
         yield
     finally:
         # Parents come first. A module's own train() may do more than set the flag.
@@ -197,6 +243,9 @@ def _eval_mode(model: nn.Module) -> Iterator[None]:
             if module.training != training:
                 module.train(training)
                 module.training = training
+        for parameter, requires_grad in trainable.items():
+            if parameter.requires_grad != requires_grad:
+                parameter.requires_grad = requires_grad
 
 
 def _feed(model: nn.Module, batch: Any, device: torch.device) -> None:
@@ -207,31 +256,35 @@ def _feed(model: nn.Module, batch: Any, device: torch.device) -> None:
     model(**batch) if isinstance(batch, dict) else model(batch)
 
 
-@torch.no_grad()
-def _store(watchers: list[_Watcher], batches: int) -> None:
-    updates, unreached = [], []
-    for watcher in watchers:
-        if watcher.population.count < 2:
-            unreached.append(watcher.name)
-            continue
-        mean, variance = watcher.population.statistics()
-        mean, variance = mean.to(watcher.mean), variance.to(watcher.variance)
-        if not (mean.isfinite().all() and variance.isfinite().all()):
-            raise ValueError(
-                f"the statistics of {watcher.name} are not finite in {mean.dtype}: check the "
-                "batches for inf and NaN. No statistics changed."
-            )
-        updates.append((watcher, mean, variance))
-    if not updates:
+def _statistics(watchers: list[_Watcher]) -> dict[Any, tuple[Tensor, Tensor]]:
+    """The mean and the variance of each layer that saw enough values."""
+    populations = [watcher.population for watcher in watchers]
+    for_means = pooled(populations, [watcher.mean for watcher in watchers])
+    for_variances = pooled(populations, [watcher.variance for watcher in watchers])
+    results = {
+        watcher.layer: (for_mean.statistics()[0], for_variance.statistics()[1])
+        for watcher, for_mean, for_variance in zip(watchers, for_means, for_variances, strict=True)
+        if min(for_mean.count, for_variance.count) > 1
+    }
+    if not results:
         raise ValueError("no layer saw two values per channel, which a variance needs")
-    if unreached:
-        warnings.warn(
-            f"{', '.join(unreached)}: statistics kept, as these layers are frozen or did not see "
-            "two values in eval mode",
-            stacklevel=4,
-        )
-    for watcher, mean, variance in updates:
-        watcher.mean.copy_(mean)
-        watcher.variance.copy_(variance)
-        if watcher.layer.num_batches_tracked is not None:
-            watcher.layer.num_batches_tracked.fill_(batches)
+    for watcher in watchers:
+        buffers = watcher.mean, watcher.variance
+        for value, buffer in zip(results.get(watcher.layer, ()), buffers, strict=False):
+            if not value.to(buffer.dtype).isfinite().all():
+                raise ValueError(
+                    f"the statistics of {watcher.name} are not finite in {buffer.dtype}: check the "
+                    "batches for inf and NaN. No statistics changed."
+                )
+    return results
+
+
+def _store(
+    results: dict[Any, tuple[Tensor, Tensor]], batches: int, undo: contextlib.ExitStack
+) -> None:
+    for layer, statistics in results.items():
+        buffers = layer.running_mean, layer.running_var, layer.num_batches_tracked
+        for buffer, value in zip(buffers, (*statistics, torch.tensor(batches)), strict=True):
+            if buffer is not None:
+                undo.callback(buffer.copy_, buffer.clone())
+                buffer.copy_(value.to(buffer.dtype))

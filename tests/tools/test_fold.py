@@ -1,5 +1,9 @@
 import copy
+import functools
 import itertools
+import time
+import weakref
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -70,6 +74,8 @@ WIRINGS = {
     "two convolutions": (lambda m, x: m.bn(m.conv(x)) + m.bn(m.conv2(x)), 2),
     "layer also alone": (lambda m, x: m.bn(m.conv(x)) + m.bn(x), 2),
     "convolution also alone": (lambda m, x: m.bn(m.conv(m.conv(x))), 2),
+    "forward called": (lambda m, x: m.bn(m.conv(x)) + m.bn.forward(x), 2),
+    "output normalised": (lambda m, x: m.bn(y := m.conv(x)) + m.bn2.forward(y), 2),
     "weight read": (lambda m, x: F.conv2d(m.bn(m.conv(x)), m.conv.weight), 2),
     "statistics read": (lambda m, x: m.bn(m.conv(x)) * m.bn.running_var.sum(), 2),
 }
@@ -123,14 +129,15 @@ UNSEEN_USES = {
     "class": lambda m, x: m.bn(m.conv(x)) + isinstance(m.bn, nn.BatchNorm2d),
     "attribute": lambda m, x: m.bn(m.conv(x)) / m.bn.num_features,
     "dtype": lambda m, x: m.bn(m.conv(x.to(m.bn.weight.dtype))),
-    "plain list": lambda m, x: m.listed[0](m.conv(x)),
+    "identity of a parameter": lambda m, x: m.bn(m.conv(x)) + (m.conv.bias is m.listed[1]),
+    "optional attribute": lambda m, x: m.bn(m.conv(x)) + 1e-9 * getattr(m.bn, "eps", 0),
 }
 
 
 @pytest.mark.parametrize("name", UNSEEN_USES)
 def test_the_check_leaves_out_only_the_folds_that_fail_it(name):
     wired = Wired(UNSEEN_USES[name])
-    wired.listed = [wired.bn]
+    wired.listed = [wired.bn, wired.conv.bias]
     with pytest.warns(UserWarning, match=r"^2\.bn: not folded"):
         left = layers_left(nn.Sequential(unit(), unit(), wired, unit(), unit()), images())
     assert left == 2  # with the unused bn2
@@ -161,6 +168,7 @@ def test_a_train_method_that_returns_nothing_and_keeps_a_layer_training():
     folded = bnext.fold(model, x)
     assert [row.layer for row in bnext.explain(folded).rows] == ["0.1"]
     model.eval()
+    torch.testing.assert_close(folded[0].state_dict(), model[0].state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(folded(x), model(x))
 
 
@@ -194,3 +202,137 @@ def test_a_folded_fused_call_scripts():
 def test_an_example_is_required():
     with pytest.raises(TypeError, match="needs an example"):
         bnext.fold(unit())
+
+
+@dataclass(slots=True)
+class Box:
+    content: object
+
+
+# Each hides a change from a comparison of tensors within a tolerance: (wrap, unwrap).
+OUTPUTS = {
+    "list": (lambda m, y: y.tolist(), lambda m, out: torch.tensor(out, dtype=torch.float64)),
+    "number": (lambda m, y: y.sum().item(), lambda m, out: out),
+    "array": (lambda m, y: y.detach().numpy(), lambda m, out: out),
+    "nested objects": (lambda m, y: Box([Box(y)]), lambda m, out: out.content[0].content),
+    "beside large values": (lambda m, y: F.pad(y, (0, 99), value=-1e12), lambda m, out: out),
+    "on top of large values": (lambda m, y: y + 1e7, lambda m, out: out - 1e7),
+    "in an attribute": (lambda m, y: setattr(m, "result", y), lambda m, out: m.result),
+    "with a time stamp": (lambda m, y: (y, time.perf_counter()), lambda m, out: out[0]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:bn. not folded")
+@pytest.mark.parametrize("output", OUTPUTS)
+@pytest.mark.parametrize(("use", "left"), [("plain list", 1), ("class", 2)])
+def test_any_output_stays_right(use, left, output):
+    inner = UNSEEN_USES.get(use, lambda m, x: m.listed[0](m.conv(x)))
+    wrap, unwrap = OUTPUTS[output]
+    model, x = randomized(Wired(lambda m, x: wrap(m, inner(m, x)))).eval(), images()
+    model.listed = [model.bn]
+    folded = bnext.fold(model, x)
+    torch.testing.assert_close(unwrap(folded, folded(x)), unwrap(model, model(x)))
+    assert len(bnext.explain(folded).rows) == left
+
+
+@pytest.mark.filterwarnings("error")
+def test_rounding_that_reorders_a_discrete_output_refuses_nothing():
+    model = randomized(Wired(lambda m, x: m.bn(m.conv(x)).flatten().argsort())).bfloat16()
+    assert isinstance(bnext.fold(model, images().bfloat16()).bn, nn.Identity)
+
+
+def test_weights_that_underflow_are_not_folded():
+    model = unit().half()
+    nn.init.constant_(model[0].weight, 1e-4)
+    nn.init.constant_(model[1].weight, 1e-4)
+    nn.init.zeros_(model[0].bias)
+    with pytest.warns(UserWarning, match="1: not folded"):
+        bnext.fold(nn.Sequential(model), torch.full((1, 4, 2, 2), 6e4).half())
+
+
+def in_a_script(model):
+    scope = {"model": model, "usual": model.forward}
+    exec("def run(x): return usual(x)\nmodel.forward = lambda x: run(x) + model[1](x)", scope)
+
+
+def through_a_weak_reference(model):
+    model[0].parent = weakref.ref(model)
+    model[0].register_forward_hook(lambda first, _, y: first.parent()[1](y))
+
+
+def collecting_features(model):
+    features = model.features = {}
+    model[0].register_forward_hook(lambda _, a, y: features.update(first=y))
+    model.register_forward_hook(lambda root, a, y: y + root.features.pop("first"))
+
+
+def wrapping(decorate):
+    return lambda model: setattr(model, "forward", decorate(model.forward))
+
+
+REFERENCES = {
+    "autocast": wrapping(torch.autocast("cpu")),
+    "two decorators": wrapping(lambda f: torch.no_grad()(torch.autocast("cpu")(f))),
+    "compiled": wrapping(torch.compile(backend="eager")),
+    "default argument": wrapping(lambda f: lambda x, f=f: f(x)),
+    "keyword default": wrapping(lambda f: lambda x, *, f=f: f(x)),
+    "partial": wrapping(lambda f: functools.partial(lambda x: f(x))),
+    "closure": lambda m: setattr(m, "forward", lambda x: m[1](m[0](x))),
+    "hook": lambda m: m[0].register_forward_hook(lambda _, a, y: m[1](y)),
+    "global variables": in_a_script,
+    "shared attribute": collecting_features,
+    "weak reference": through_a_weak_reference,
+}
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_functions_that_hold_the_model_follow_the_copy(name):
+    REFERENCES[name](model := nn.Sequential(unit(), unit()))
+    assert layers_left(model, images()) == 0
+
+
+def test_what_else_a_function_holds_stays_shared():
+    model, seen = unit(), []
+    model.register_forward_hook(lambda *_: seen.append(len(model)))
+    folded = bnext.fold(model, images().float())
+    seen.clear()
+    folded.append(nn.ReLU())(images().float())
+    assert seen == [3]
+
+
+def test_a_copy_that_would_run_the_original_is_refused():
+    model = unit()
+    box, state = Box(model.forward), copy.deepcopy(model.state_dict())
+    model.forward = lambda x: box.content(x)
+    with pytest.raises(ValueError, match="calls 0 of the original"):
+        bnext.fold(model, images().float())
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert model(images().float()).shape == (3, 4, 5, 5)
+
+
+def test_keyword_inputs():
+    class Scaled(nn.Sequential):
+        def forward(self, *, x, scale):
+            return super().forward(x.mul_(scale))
+
+    model, x = randomized(Scaled(unit())).eval(), images()
+    before = x.clone()
+    folded = bnext.fold(model, x=x, scale=2)
+    assert torch.equal(x, before) and not bnext.explain(folded).rows
+    torch.testing.assert_close(folded(x=x, scale=3), model(x=before, scale=3))
+
+
+@pytest.mark.parametrize(("use", "most_runs"), [("attribute", 2), ("class", 70)])
+def test_many_refusals_take_few_runs(use, most_runs):
+    blocks = [block for _ in range(50) for block in (Wired(UNSEEN_USES[use]), unit())]
+    for block in blocks[::2]:
+        del block.bn2
+    model, runs = randomized(nn.Sequential(*blocks)).eval(), []
+    model.register_forward_pre_hook(lambda *_: runs.append(1))
+    for conv in (module for module in model.modules() if isinstance(module, nn.Conv2d)):
+        nn.init.dirac_(conv.weight)  # so that every block counts in the output
+    with pytest.warns(UserWarning, match="not folded"):
+        folded = bnext.fold(model, x := images())
+    assert len(runs) <= most_runs
+    torch.testing.assert_close(folded(x), model(x))
+    assert use == "class" or len(bnext.explain(folded).rows) == 50

@@ -95,6 +95,102 @@ def test_subclasses():
     assert model[1].running_var.eq(1).all()
 
 
+class Recasting(nn.Sequential):
+    def train(self, mode=True):
+        return super().train(mode).to(torch.float32 if mode else torch.float64)
+
+
+class Switching(nn.Sequential):
+    """Has a second pair of statistics for eval mode."""
+
+    def train(self, mode=True):
+        if mode != self.training:
+            layer, spare = self[0], getattr(self, "spare", (torch.zeros(4), torch.ones(4)))
+            self.spare = layer.running_mean, layer.running_var
+            layer.running_mean, layer.running_var = (each.double() for each in spare)
+        return super().train(mode)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("kind", [Recasting, Switching])
+def test_a_change_of_mode_that_rebinds_the_buffers(kind, training):
+    model, x = kind(nn.BatchNorm2d(4)).double().train(training), images() + 5
+    bnext.recalibrate(model, [x])
+    assert model.training == training
+    for mode in training, not training:
+        assert_population(model.train(mode)[0], x, rtol=1e-6, atol=0)
+
+
+def test_what_eval_derives_from_the_statistics_is_renewed():
+    class Caching(nn.Sequential):
+        def train(self, mode=True):
+            self.cache = None if mode else self[0].running_mean.clone()
+            return super().train(mode)
+
+    model = bnext.recalibrate(Caching(nn.BatchNorm2d(4)).double().eval(), [x := images()])
+    torch.testing.assert_close(model.cache, x.mean((0, 2, 3)))
+
+
+class Branches(nn.ModuleList):
+    def forward(self, x):
+        return [layer(x * (index + 1) + index) for index, layer in enumerate(self)]
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, bnext.BatchNorm1d])
+@pytest.mark.parametrize("shift", [0, 1, 4])
+def test_layers_whose_buffers_share_memory_count_as_one(kind, shift):
+    model, x = Branches([kind(4), kind(4)]).double(), images(8, 4)
+    mean, variance = torch.zeros(2, 4 + shift, dtype=torch.float64)
+    for layer, start in zip(model, (0, shift), strict=True):
+        layer.running_mean, layer.running_var = mean[start:][:4], variance[start:][:4]
+    bnext.recalibrate(model, x.split(4))
+    for channel in range(4 + shift):
+        seen = ((x, channel), (2 * x + 1, channel - shift))
+        values = torch.cat([each[:, index] for each, index in seen if 0 <= index < 4])
+        torch.testing.assert_close((variance[channel], mean[channel]), torch.var_mean(values))
+
+
+class FreezingTheFirst(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)
+        if mode:
+            self[0].eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, bnext.convert], ids=["stock", "bnext"])
+def test_layers_that_the_model_holds_frozen_stay_so(prepare):
+    model, x = prepare(randomized(FreezingTheFirst(unit(), nn.BatchNorm2d(4)))), images()
+    model.eval()
+    before, state = snapshot(model), copy.deepcopy(model[0].state_dict())
+    with pytest.warns(UserWarning, match=r"^0\.1: statistics kept"):
+        bnext.recalibrate(model, [x])
+    assert snapshot(model) == before and all(p.requires_grad for p in model.parameters())
+    torch.testing.assert_close(model[0].state_dict(), state, rtol=0, atol=0)
+    assert_population(model[1], model[0](x).detach())
+    with pytest.raises(ValueError, match="keeps every batch norm frozen"):
+        bnext.recalibrate(FreezingTheFirst(unit()), [x])
+
+
+def test_the_model_may_read_a_layers_buffers():
+    model, x = nn.Sequential(nn.BatchNorm2d(4)).double(), images()
+    model.register_forward_hook(lambda m, _, y: y * m[0].running_var.sum())
+    assert_population(bnext.recalibrate(model, [x])[0], x)
+
+
+def test_an_interrupt_inside_a_subclass_leaves_nothing_behind():
+    class Interrupted(nn.BatchNorm2d):
+        def forward(self, x):
+            super().forward(x)
+            raise KeyboardInterrupt
+
+    model = Interrupted(4).double()
+    before = snapshot(model)
+    with pytest.raises(KeyboardInterrupt):
+        bnext.recalibrate(model, [images()])
+    assert not torch.overrides.has_torch_function((model.running_mean,))
+    assert snapshot(model) == before and not model.running_mean.any()
+
+
 def test_timm_layers_keep_their_dropout_off():
     layers = pytest.importorskip("timm.layers")
     first = layers.BatchNormAct2d(4, drop_layer=nn.Dropout)
