@@ -149,4 +149,4 @@ def cuda_plan(
     device: str = "current",
     masked: bool = False,
 ) -> dict[str, int | float | str]:
-    """The plan of a training call. `device` may be "T4", "A100", "RTX 4090" or "H100"."""
+    """The plan of a training call. `device` may name a card of csrc/cuda/cards.h, as "A100"."""

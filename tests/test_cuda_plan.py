@@ -2,17 +2,10 @@
 
 import pytest
 from backends import INSTALLED, PLANS
+from emulator import CARDS, KIB
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-KIB = 1024
-# SMs, shared memory per SM and per block, largest cluster: from NVIDIA's tuning guides.
-CARDS = {
-    "T4": (40, 64 * KIB, 64 * KIB, 1),
-    "A100": (108, 164 * KIB, 163 * KIB, 1),
-    "RTX 4090": (128, 100 * KIB, 99 * KIB, 1),
-    "H100": (132, 228 * KIB, 227 * KIB, 16),
-}
 sizes = st.one_of(st.integers(1, 70), st.sampled_from([64, 196, 1001, 2048, 3136, 100_000]))
 
 
@@ -75,7 +68,7 @@ def test_a_large_input_uses_the_whole_card_and_little_workspace(card, shape):
     outer, channels, inner = shape
     for backward in False, True:
         plan = INSTALLED.cuda_plan(*shape, 2, backward, False, card)
-        assert plan["team"] * plan["teams"] >= 0.8 * CARDS[card][0]
+        assert plan["team"] * plan["teams"] >= 0.8 * CARDS[card].sms
         assert plan["team"] * channels * 16 <= 0.02 * outer * channels * inner * 2
 
 

@@ -1,11 +1,13 @@
 """The CUDA kernels under random plans, which reach paths that the planner keeps for other sizes."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 from backends import BACKENDS
 from cases import DTYPES, NATIVE_LAYOUTS, Case, check
+from emulator import CARDS, as_card
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -48,11 +50,17 @@ def cases(draw, elements, widening):
 )
 def test_random_plans(backend, examples):
     @settings(max_examples=examples if backend.emulated else 4 * examples)
-    @given(cases(60_000, 1) if backend.emulated else cases(12_000_000, 16), plans, st.booleans())
-    def agrees_with_the_oracle(case, plan, as_image):
+    @given(
+        cases(60_000, 1) if backend.emulated else cases(12_000_000, 16),
+        plans,
+        st.booleans(),
+        st.none() | st.sampled_from(list(CARDS)) if backend.emulated else st.none(),
+    )
+    def agrees_with_the_oracle(case, plan, as_image, card):
         if as_image:  # at rank 3, channels_last is transposed first
             case = replace(case, shape=(*case.shape, 1))
         backend.native.force_cuda_plan(backend.variant, **plan)
-        check(backend, case)
+        with as_card(backend.native, card, sms=4) if card else nullcontext():
+            check(backend, case)
 
     agrees_with_the_oracle()

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "cuda/backend.h"
+#include "cuda/cards.h"
 
 namespace bnext {
 namespace {
@@ -11,17 +12,10 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
-constexpr int KiB = 1 << 10, MiB = 1 << 20;
-
 cuda::Limits limits_of(const std::string& device) {
-  static const std::map<std::string, cuda::Limits> cards = {
-      {"T4", {40, 64 * KiB, 64 * KiB, 4 * MiB, 1, true, cuda::max_block_threads}},
-      {"A100", {108, 164 * KiB, 163 * KiB, 40 * MiB, 1, true, cuda::max_block_threads}},
-      {"RTX 4090", {128, 100 * KiB, 99 * KiB, 72 * MiB, 1, true, cuda::max_block_threads}},
-      {"H100", {132, 228 * KiB, 227 * KiB, 50 * MiB, 16, true, cuda::max_block_threads}}};
   if (device == "current") return cuda::require_kernels(cuda::current_device());
-  if (!cards.count(device)) throw py::value_error("no limits are known for the device " + device);
-  return cards.at(device);
+  if (const cuda::Limits* const limits = cuda::find_card(device)) return *limits;
+  throw py::value_error("no limits are known for the device " + device);
 }
 
 void force_plan(const std::string& schedule, const py::kwargs& settings) {

@@ -48,13 +48,14 @@ Plan plan_for(const Job& job, int device) {
     Job job;
     Overrides forced;
     int device;
-  } question{job, overrides, device};
+    const Limits* limits;  // the emulator's one device has several
+  } question{job, overrides, device, &require_kernels(device)};
   static_assert(std::has_unique_object_representations_v<decltype(question)>, "it has padding");
   std::array<uint64_t, sizeof question / sizeof(uint64_t)> key;
   std::memcpy(key.data(), &question, sizeof question);
   static std::map<decltype(key), Plan> remembered;
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
-  const Plan plan = make_plan(job, require_kernels(device), overrides);
+  const Plan plan = make_plan(job, *question.limits, overrides);
   if (remembered.size() >= most_remembered) remembered.clear();
   return remembered[key] = plan;
 }

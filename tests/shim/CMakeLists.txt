@@ -3,13 +3,25 @@ set(cuda ${PROJECT_SOURCE_DIR}/csrc/cuda)
 include_directories(BEFORE .)
 add_compile_options(-O1 -Wall -Wextra -fno-strict-aliasing -ffp-contract=off)
 
+# Makes the kernels call hooks.cpp before each load and store.
+option(BNEXT_CHECK_RACES "Check the emulated kernels for races; ASan needs this off" ON)
+if(NOT BNEXT_CHECK_RACES)
+  set(instrument "")
+elseif(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+  set(instrument -fsanitize=thread -mllvm -tsan-instrument-func-entry-exit=0)
+else()
+  set(instrument -fsanitize=thread --param=tsan-instrument-func-entry-exit=0)
+endif()
+
 add_library(bnext_shim STATIC
-  fibres.cpp runtime.cpp ${cuda}/backend.cpp ${cuda}/cost.cpp ${cuda}/launch.cpp ${cuda}/plan.cpp
-  ${cuda}/tiling.cpp ${PROJECT_SOURCE_DIR}/csrc/cpu/plan.cpp)
+  fibres.cpp hooks.cpp races.cpp runtime.cpp ${cuda}/backend.cpp ${cuda}/cost.cpp ${cuda}/launch.cpp
+  ${cuda}/plan.cpp ${cuda}/tiling.cpp ${PROJECT_SOURCE_DIR}/csrc/cpu/plan.cpp)
+set_source_files_properties(fibres.cpp races.cpp PROPERTIES COMPILE_OPTIONS -O2)
 set_source_files_properties(${cuda}/instances.cu PROPERTIES LANGUAGE CXX)
 foreach(dtype f64 f32 f16 bf16)
   add_library(bnext_shim_${dtype} OBJECT ${cuda}/instances.cu)
   target_compile_definitions(bnext_shim_${dtype} PRIVATE BNEXT_TARGET=gpu BNEXT_DTYPE=${dtype})
+  target_compile_options(bnext_shim_${dtype} PRIVATE ${instrument})
   target_sources(bnext_shim PRIVATE $<TARGET_OBJECTS:bnext_shim_${dtype}>)
 endforeach()
 

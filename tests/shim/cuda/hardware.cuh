@@ -12,6 +12,9 @@
 #define BNEXT_KERNEL(threads)
 #define BNEXT_KERNEL_PARAMETER const
 
+// The parameters of a function that a test can take out of one line of the kernels.
+#define BNEXT_CALLER const char *file = __builtin_FILE(), int line = __builtin_LINE()
+
 namespace bnext::cuda {
 
 using shim::block_index, shim::commit_copies, shim::let_others_run, shim::thread_index,
@@ -19,9 +22,22 @@ using shim::block_index, shim::commit_copies, shim::let_others_run, shim::thread
 
 inline char* shared_memory(uint32_t offset) { return shim::shared_memory() + offset; }
 
-inline void wait_for_previous_kernel() {}
+// Hides the library's, whose loads and stores the compiler does not report to the race checker.
+template <class To, class From>
+void memcpy(To* to, const From* from, size_t bytes) {
+  struct alignas(std::min(alignof(To), alignof(From))) Bytes {
+    char of[std::min(sizeof(To), sizeof(From))];
+  };
+  if (bytes != sizeof(Bytes)) __builtin_trap();
+  *reinterpret_cast<Bytes*>(to) = *reinterpret_cast<const Bytes*>(from);
+}
 
-inline void block_barrier() {
+inline void wait_for_previous_kernel(BNEXT_CALLER) {
+  if (!shim::is_omitted(file, line)) shim::wait_for_previous_kernel();
+}
+
+inline void block_barrier(BNEXT_CALLER) {
+  if (shim::is_omitted(file, line)) return;
   shim::arrive(shim::Scope::block);
   shim::wait(shim::Scope::block);
 }
@@ -37,11 +53,15 @@ inline void grid_wait(uint32_t) {
   block_barrier();
 }
 
-template <bool>
-void cluster_arrive() {
-  shim::arrive(shim::Scope::cluster);
+// An omitted arrival loses its fence if it has one, and otherwise does not happen.
+template <bool after_writes>
+void cluster_arrive(BNEXT_CALLER) {
+  const bool kept = !shim::is_omitted(file, line);
+  if (kept || after_writes) shim::arrive(shim::Scope::cluster, kept && after_writes);
 }
-inline void cluster_wait() { shim::wait(shim::Scope::cluster); }
+inline void cluster_wait(BNEXT_CALLER) {
+  if (!shim::is_omitted(file, line)) shim::wait(shim::Scope::cluster);
+}
 
 template <int count>
 void swap_in_warp(uint32_t (&words)[count], uint32_t difference) {
@@ -49,33 +69,27 @@ void swap_in_warp(uint32_t (&words)[count], uint32_t difference) {
 }
 
 inline void store_for_others(void* to, const uint64_t (&halves)[2]) {
-  shim::check_aligned(to, sizeof halves);
-  std::memcpy(to, halves, sizeof halves);
-  shim::note_progress();
+  shim::send(to, halves, sizeof halves);
 }
 inline void load_from_others(const void* from, uint64_t (&halves)[2]) {
-  shim::check_aligned(from, sizeof halves);
-  std::memcpy(halves, from, sizeof halves);
+  shim::poll(halves, from, sizeof halves);
 }
 
 inline void add_one(int64_t* counter) { *counter = uint64_t(*counter) + 1; }
 
-// A real read, so that ASan checks the address.
-inline void prefetch_to_l2(const void* from) {
-  (void)char(*static_cast<const volatile char*>(from));
-}
+inline void prefetch_to_l2(const void* from) { shim::prefetch(from); }
 
 inline void copy_pack_async(void* to, const void* from) { shim::copy_async(to, from, 16); }
 inline void copy_word_async(void* to, const void* from) { shim::copy_async(to, from, 4); }
 
 template <int newest_groups_to_leave>
-void wait_for_copies() {
-  shim::wait_for_copies(newest_groups_to_leave);
+void wait_for_copies(BNEXT_CALLER) {
+  if (!shim::is_omitted(file, line)) shim::wait_for_copies(newest_groups_to_leave);
 }
 
 inline void store_pack(void* to, const uint32_t (&words)[4], bool) {
   shim::check_aligned(to, sizeof words);
-  std::memcpy(to, words, sizeof words);
+  memcpy(static_cast<uint32_t (*)[4]>(to), &words, sizeof words);
 }
 
 inline float half_to_float(uint16_t bits) {
