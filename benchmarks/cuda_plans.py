@@ -185,7 +185,7 @@ def main() -> None:
     sizes = [each for name in arguments.suite for each in SUITES.get(name, resnet50)]
     planar = [(batch, channels, math.prod(rest)) for batch, channels, *rest in sizes]
     shapes = dict.fromkeys([*planar, *((n * inner, c, 1) for n, c, inner in planar)])
-    lines = []
+    lines: list[dict] = []
     with gzip.open(arguments.json, "wt", 1) as file:
         for name in arguments.dtype:
             length = ARENA_BYTES // DTYPES[name].itemsize

@@ -3,6 +3,7 @@
 Each ratio is the peer's time over bnext's, so higher is better. "faster" is the faster of stock and
 compiled. "floor" only moves the bytes, so 1 is the limit there. With --masked, stock is the same
 thing in torch ops. Peak memory is in units of the input's size. Every filter takes several values.
+"onednn" is oneDNN's bare primitive, for the cases that it has; ONEDNN_LIBRARY names its library.
 """
 
 import argparse
@@ -16,21 +17,30 @@ from itertools import product
 from pathlib import Path
 
 import torch
+from harness import onednn, report
+from harness.measure import Bench, Row
+from harness.memory import add_allocator_option, use_allocator
+from harness.peers import PEERS, Compiled
 from tabulate import tabulate
 from tqdm import tqdm
 
 from bnext import _native
-from bnext.benchmark import report
-from bnext.benchmark.measure import Bench, Row, environment
-from bnext.benchmark.peers import PEERS, Compiled
-from bnext.benchmark.workload import DTYPES, GRADIENTS, LAYOUTS, MODES, Inputs, Workload
+from bnext.benchmark.environment import environment
+from bnext.benchmark.workload import DTYPES, LAYOUTS, Inputs, Workload
 
+GRADIENTS = ("same", "other", "expanded")
+MODES = {
+    "train": "forward + backward with batch statistics",
+    "forward": "the forward half of that",
+    "eval": "forward with running statistics, without grad",
+    "frozen": "forward + backward with running statistics",
+}
 # Channels and side of each distinct BN input. --batch gives the batch.
 RESNET50 = [
     *[(64, 112), (64, 56), (256, 56), (128, 56), (128, 28), (512, 28)],
     *[(256, 28), (256, 14), (1024, 14), (512, 14), (512, 7), (2048, 7)],
 ]
-SUITES = {
+SUITES: dict[str, list] = {
     "networks": [
         *[(32, 16, 112, 112), (32, 144, 56, 56), (32, 576, 14, 14), (32, 960, 7, 7)],  # MobileNetV2
         *[(32, 40, 28, 28), (32, 672, 14, 14)],  # EfficientNet-B0
@@ -97,6 +107,7 @@ def parse_arguments() -> argparse.Namespace:
     option("--plan", choices=["block", "cluster", "grid", "stream"], help="on CUDA")
     option("--threads", type=int, default=torch.get_num_threads())
     option("--seconds", type=float, help="of wall timing per case (default: 0.2, or 0.02 on CUDA)")
+    add_allocator_option(parser)
     option("--memory", action="store_true", help="measure peak memory too")
     option("--no-check", action="store_true")
     option("--json", type=Path, default=os.devnull, help="JSON Lines, written as results come")
@@ -123,7 +134,7 @@ def sample(workloads: list[Workload], count: int | None) -> list[Workload]:
 
 def select(arguments: argparse.Namespace) -> list[Workload]:
     resnet50 = [(batch, c, side, side) for batch in arguments.batch for c, side in RESNET50]
-    suites = {"resnet50": resnet50, **SUITES}
+    suites: dict[str, list] = {"resnet50": resnet50, **SUITES}
     shapes = arguments.shape or [each for name in arguments.suite for each in suites[name]]
     axes = ("dtype", "layout", "fusion", "mode", "gradient")
     workloads = [
@@ -168,11 +179,20 @@ def measure(
 ) -> list[Row]:
     bench = Bench(arguments.device, arguments.seconds, not arguments.no_check, arguments.memory)
     peers = dict.fromkeys(["bnext", *arguments.peers, *(["unmasked"] if arguments.masked else [])])
-    records: list[Row] = [{"environment": environment(arguments.device)}]
+    facts = environment(arguments.device) | use_allocator(arguments.allocator)
+    if "onednn" in peers:
+        if not any(onednn.supports(each, arguments.device) for each in workloads):
+            raise SystemExit(f"no case suits the onednn peer, which {onednn.SCOPE}")
+        facts["oneDNN"] = onednn.version()
+    records: list[Row] = [{"environment": facts}]
     with arguments.json.open("w", buffering=1) as file:
         print(json.dumps(records[0]), file=file)
         for workload in tqdm(workloads, disable=None):
-            names = [name for name in peers if name != "compiled" or workload in compiled]
+            takes_part = {
+                "compiled": workload in compiled,
+                "onednn": onednn.supports(workload, arguments.device),
+            }
+            names = [name for name in peers if takes_part.get(name, True)]
             records.append(bench.measure(workload, names))
             print(json.dumps(records[-1]), file=file)
     return records

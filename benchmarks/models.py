@@ -17,13 +17,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import torchvision
+from harness.memory import add_allocator_option, peak_bytes, use_allocator
 from tabulate import tabulate
 from torch import Tensor, nn
 from tqdm import tqdm
 
 import bnext
-from bnext.benchmark.measure import environment
-from bnext.benchmark.timing import peak_bytes, wall_times
+from bnext.benchmark.environment import environment
+from bnext.benchmark.timing import wall_times
 
 MODELS = ["resnet50", "mobilenet_v2", "efficientnet_b0", "densenet121"]
 VARIANTS: dict[str, Callable[[nn.Module], Any]] = {
@@ -51,6 +52,7 @@ def parse() -> argparse.Namespace:
     add("--seconds", type=float, default=10, help="time per model, shared by its variants")
     add("--warm-only", action="store_true", help="fill torch.compile's cache and stop")
     add("--tools", action="store_true", help="time convert, fold and recalibrate instead")
+    add_allocator_option(parser)
     add("--json", type=Path, help="also write the results here")
     return parser.parse_args()
 
@@ -141,12 +143,14 @@ def main() -> None:
     options = parse()
     torch.backends.cudnn.benchmark = True
     measure = time_tools if options.tools else time_steps
+    facts = environment(options.device) | use_allocator(options.allocator)
     rows = []
     for name in tqdm(options.models, unit="model"):
         rows += measure(name, options)
         if options.json:
-            report = {"environment": environment(options.device), "options": vars(options)}
+            report = {"environment": facts, "options": vars(options)}
             options.json.write_text(json.dumps({**report, "rows": rows}, indent=1, default=str))
+    print(tabulate(facts.items(), tablefmt="plain"), end="\n\n")
     print(tabulate(rows, "keys", "github", floatfmt=".2f"))
     for variant in options.variants[1:]:
         if ratios := [row["speed-up"] for row in rows if row.get("variant") == variant]:

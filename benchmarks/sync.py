@@ -18,7 +18,7 @@ from torch import nn
 from tqdm import tqdm
 
 import bnext
-from bnext.benchmark.measure import environment
+from bnext.benchmark.environment import environment
 from bnext.sync import Gather
 
 REPEATS = 5

@@ -1,7 +1,9 @@
 """Print the build, check a few results on each device, and time the layer against stock's."""
 
 import argparse
+import statistics
 import sys
+from functools import partial
 from itertools import product
 
 import torch
@@ -9,9 +11,10 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from . import _native
-from .benchmark import report
 from .benchmark.check import WrongResult, check
-from .benchmark.measure import Bench, environment
+from .benchmark.environment import environment
+from .benchmark.peers import Bnext, Stock
+from .benchmark.timing import wall_samples
 from .benchmark.workload import DTYPES, LAYOUTS, Inputs, Workload
 
 FUSIONS = ("plain", "relu", "add+relu")
@@ -24,6 +27,34 @@ CHECKS = [
     )
 ]
 TIMED_SHAPES = {"cpu": (16, 128, 28, 28), "cuda": (128, 256, 56, 56)}
+# Each case is visited several times, so that a slow spell of the machine cannot cover all of one.
+VISITS, ROUNDS_PER_VISIT = 4, 6
+
+
+def time_cases(workloads: list[Workload], device: str) -> list[dict[str, object]]:
+    """A line for each case. Ratios are taken within a round, whose two times share their luck."""
+    rounds: dict[Workload, list[tuple[float, float]]] = {each: [] for each in workloads}
+    for workload in tqdm(workloads * VISITS, leave=False, disable=None):
+        inputs = Inputs(workload, device)
+        peers = {"bnext": Bnext(workload, device), "stock": Stock(workload, device)}
+        steps = {name: partial(peer.step, inputs) for name, peer in peers.items()}
+        samples = wall_samples(steps, device, 0, ROUNDS_PER_VISIT)
+        rounds[workload] += zip(samples["bnext"], samples["stock"], strict=True)
+
+    lines: list[dict[str, object]] = []
+    for workload, times in rounds.items():
+        low, median, high = statistics.quantiles(stock / ours for ours, stock in times)
+        lines.append(
+            {
+                "dtype": workload.dtype,
+                "layout": workload.layout,
+                "fusion": workload.fusion,
+                "bnext us": round(statistics.median(ours for ours, _ in times) * 1e6),
+                "vs stock": median,
+                "middle half": f"{low:.1f} to {high:.1f}",
+            }
+        )
+    return lines
 
 
 def check_and_time(device: str) -> None:
@@ -31,13 +62,14 @@ def check_and_time(device: str) -> None:
         check(workload, Inputs(workload, device))
     print(f"\n{device}: {len(CHECKS)} outputs and their gradients agree with stock in float64.\n")
 
-    bench = Bench(device, seconds=0.1)
+    torch.backends.cudnn.benchmark = True
     workloads = [
         Workload(TIMED_SHAPES[device], dtype, layout, fusion)
         for dtype, layout, fusion in product(["fp32", "bf16"], LAYOUTS, FUSIONS)
     ]
-    progress = tqdm(workloads, leave=False, disable=None)
-    print(report.cases([bench.measure(each, ["bnext", "stock"]) for each in progress], "wall"))
+    shape = "x".join(map(str, TIMED_SHAPES[device]))
+    print(f"Forward + backward on {shape}. A ratio is stock's time over bnext's.\n")
+    print(tabulate(time_cases(workloads, device), "keys", "github", floatfmt=".1f"))
 
 
 def main() -> None:

@@ -15,6 +15,19 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(config, items):
+    """Without a GPU, deselect its tests: thousands of skips would bury the ones that matter."""
+    if not torch.cuda.is_available():
+        on_gpu = {item for item in items if needs_gpu.mark in item.iter_markers()}
+        config.hook.pytest_deselected(items=list(on_gpu))
+        items[:] = [item for item in items if item not in on_gpu]
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not torch.cuda.is_available():
+        terminalreporter.write_line("No CUDA device: the tests that need one were deselected.")
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     # torch.manual_seed would also queue a call for each absent accelerator, with a stack trace.

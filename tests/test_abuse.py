@@ -7,6 +7,7 @@ import math
 
 import pytest
 import torch
+from backends import BACKENDS
 from cases import DTYPES, NATIVE_LAYOUTS, Case, build, check_call, lay_out
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -184,9 +185,10 @@ def test_inputs_that_overlap_themselves_and_each_other(backend, examples):
 
 
 @pytest.mark.parametrize("value", [1, 3, 1000, 2**31 - 1])
+@pytest.mark.parametrize(
+    "backend", [each for each in BACKENDS if not each.id.startswith("cpu")], indirect=True
+)
 def test_any_forced_plan_is_clamped_to_one_that_works(backend, value):
-    if backend.kind == "cpu":
-        pytest.skip("plans are CUDA's")
     knobs = dict.fromkeys(["slab_channels", "threads", "slots", "lookahead"], value)
     knobs["team"] = min(value, 20)  # a streaming team can be any size, and takes time to match
     for knob, setting in knobs.items():

@@ -1,21 +1,26 @@
-"""`python -m bnext` and benchmarks/layers.py. No test here depends on how fast anything is."""
+"""`python -m bnext` and benchmarks/. No test here depends on how fast anything is."""
 
 import json
+import os
+import platform
 import runpy
+import subprocess
 import sys
 from functools import partial
 
 import pytest
 import torch
 from backends import ROOT
+from harness import onednn, report
+from harness.memory import peak_bytes
+from harness.peers import Compiled
+from layers import MODES
 
 from bnext import __main__ as self_test
 from bnext import _native
-from bnext.benchmark import report
 from bnext.benchmark.check import WrongResult, check
-from bnext.benchmark.peers import Compiled
-from bnext.benchmark.timing import peak_bytes
-from bnext.benchmark.workload import MODES, Inputs, Workload
+from bnext.benchmark.environment import ALLOCATOR_VARIABLES
+from bnext.benchmark.workload import Inputs, Workload
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +57,7 @@ def spoil_result(monkeypatch, direction, place):
 def test_self_test_prints_the_build_the_checks_and_a_table(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["bnext"])
     monkeypatch.setattr(self_test, "FUSIONS", ["add+relu"])
+    monkeypatch.setattr(self_test, "VISITS", 1)
     self_test.main()
     output = capsys.readouterr().out
     for text in (_native.kernels.instruction_set(), torch.__version__, "agree", "vs stock"):
@@ -126,3 +132,75 @@ def test_the_compiled_peer_stays_compiled_past_the_recompile_limit(monkeypatch):
         workload = Workload((4, channels), fusion="relu")
         Compiled(workload, "cpu").step(Inputs(workload, "cpu"))
     assert len(graphs) == count
+
+
+@pytest.fixture
+def run_compile(monkeypatch):
+    """Tracing alone, since generating code would take minutes."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+
+    def run(options):
+        arguments = f"compile.py --shape 4x8x5x5 --seconds 0 {options}"
+        monkeypatch.setattr(sys, "argv", arguments.split())
+        runpy.run_path(str(ROOT / "benchmarks" / "compile.py"), run_name="__main__")
+
+    return run
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("float32", 1.0002), ("bfloat16", 1.05)])
+@pytest.mark.parametrize("name", ["weight", "running_var"])
+def test_the_compile_benchmark_sees_a_small_error(run_compile, monkeypatch, dtype, factor, name):
+    run_compile(f"--fusion block --dtype {dtype}")
+
+    def load_wrongly(block, state):
+        usual(block, state | {f"bn.{name}": state[f"bn.{name}"] * factor})
+
+    usual = torch.nn.Module.load_state_dict
+    monkeypatch.setattr(torch.nn.Module, "load_state_dict", load_wrongly)
+    with pytest.raises(SystemExit, match="off by"):
+        run_compile(f"--fusion block --dtype {dtype}")
+
+
+COUNT_FAULTS = """
+import resource, sys
+from harness.memory import use_allocator
+for mode in "default", "keep":
+    assert use_allocator(mode) == {"allocator": mode}
+    for _ in range(2):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        b"x" * 2**27
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_an_allocator_that_keeps_its_pages_takes_no_faults():
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(ALLOCATOR_VARIABLES)}
+    output = subprocess.check_output(
+        [sys.executable, "-c", COUNT_FAULTS], cwd=ROOT / "benchmarks", env=variables
+    )
+    default, keep = map(int, output.split())
+    assert keep < 32 <= default  # even huge pages take 64
+
+
+@pytest.mark.skipif("ONEDNN_LIBRARY" not in os.environ, reason="ONEDNN_LIBRARY is not set")
+def test_onednn_is_checked_and_timed_where_it_applies(run_layers, monkeypatch, tmp_path):
+    options = "--device cpu --shape 4x19x5x3 8x3 --peers onednn --seconds 0".split()  # noqa: SIM905
+    run_layers(*options, "--json", tmp_path / "run.jsonl")
+    header, *rows = map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines())
+    assert header["environment"]["oneDNN"] == onednn.version()
+    assert ["onednn" in row["wall"] for row in rows] == [True, True, False] * 6
+
+    monkeypatch.setattr(onednn, "FUSE_RELU", 0)
+    with pytest.raises(WrongResult, match="onednn is off by"):
+        run_layers(*options)
+
+
+def test_onednn_refuses_quickly(run_layers, monkeypatch, tmp_path):
+    options = ["--device", "cpu", "--peers", "onednn"]
+    with pytest.raises(SystemExit, match="no case suits"):
+        run_layers(*options, "--mode", "eval")
+    monkeypatch.setenv("ONEDNN_LIBRARY", str(tmp_path / "absent.so"))
+    monkeypatch.setattr(onednn, "library", onednn.library.__wrapped__)
+    with pytest.raises(SystemExit, match="Set ONEDNN_LIBRARY"):
+        run_layers(*options)

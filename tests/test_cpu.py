@@ -13,9 +13,8 @@ import pytest
 import torch
 from backends import BACKENDS, INSTALLED
 from cases import Case, build, check, check_call, forward, run
+from harness.memory import peak_bytes
 from oracle import assert_close, expected
-
-from bnext.benchmark.timing import peak_bytes
 
 on_each_instruction_set = pytest.mark.parametrize(
     "backend", [each for each in BACKENDS if each.values[0][0] == "cpu"], indirect=True

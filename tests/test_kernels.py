@@ -4,7 +4,7 @@ from itertools import combinations, cycle, permutations, product
 
 import pytest
 import torch
-from backends import poisoning
+from backends import BACKENDS, poisoning
 from cases import DTYPES, ELEMENT_TENSORS, NATIVE_LAYOUTS, OTHER_LAYOUTS, Case, check
 from oracle import ACTIVATIONS, DIFFERENTIABLE
 
@@ -177,9 +177,11 @@ def test_large(backend, case):
 
 
 @pytest.mark.parametrize("case", sized(HUGE_SHAPES), ids=str)
+@pytest.mark.parametrize(
+    "backend", [each for each in BACKENDS if each.id.startswith("cuda")], indirect=True
+)
 def test_huge(backend, case):
-    if backend.kind != "cuda":
-        pytest.skip("the float64 oracle needs a GPU at this size")
+    """The float64 oracle needs a GPU at this size."""
     check(backend, case)
 
 

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from backends import needs_gpu
 from torch import nn
 
 import bnext
@@ -124,10 +125,9 @@ def test_function_refuses(device, name, needs_grad):
     torch.testing.assert_close(arguments, before, rtol=0, atol=0)
 
 
+@needs_gpu
 @pytest.mark.parametrize("name", [*VECTORS, "residual", "mask"])
 def test_mixed_devices(device, name):
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     arguments = valid_arguments(device)
     arguments |= {"residual": arguments["input"], "mask": mask_of(arguments["input"])}
     arguments[name] = arguments[name].to("cuda" if device == "cpu" else "cpu")

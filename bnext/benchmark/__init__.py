@@ -1,1 +1,1 @@
-"""Checks and times one layer beside its peers, for `python -m bnext` and benchmarks/layers.py."""
+"""Checks and times one layer beside stock, for `python -m bnext`. benchmarks/ builds on it."""

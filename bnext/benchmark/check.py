@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .peers import Bnext, Stock
+from .peers import Bnext, Peer, Stock
 from .workload import Inputs, Workload
 
 TOLERANCES = {"fp64": 1e-10, "fp32": 3e-5, "fp16": 2**-9, "bf16": 2**-6}
@@ -17,11 +17,18 @@ class WrongResult(AssertionError):
     pass
 
 
-def check(workload: Workload, inputs: Inputs) -> float:
+def relative_error(actual: Tensor, expected: Tensor) -> Tensor:
+    """The largest difference over max(1, the largest expected value), which TOLERANCES bound."""
+    return (actual.detach() - expected.detach()).abs().max() / expected.detach().abs().max().clamp(
+        1
+    )
+
+
+def check(workload: Workload, inputs: Inputs, peer: Peer | None = None) -> float:
     """Return the largest error of the output and the gradients, or raise WrongResult.
 
-    bnext runs on the whole input. Channels are independent, so stock runs on a few of them, spread
-    from the first to the last.
+    The peer, by default bnext, runs on the whole input. Channels are independent, so stock runs on
+    a few of them, spread from the first to the last.
     """
     device = inputs.x.device.type
     batch, channels, *rest = workload.shape
@@ -32,7 +39,7 @@ def check(workload: Workload, inputs: Inputs) -> float:
         picked = tensor.detach().index_select(min(tensor.dim() - 1, 1), chosen)
         return picked.double().contiguous()
 
-    ours = Bnext(workload, device)
+    ours = peer or Bnext(workload, device)
     stock = Stock(replace(workload, shape=(batch, count, *rest), dtype="fp64"), device)
     for mine, theirs in zip(ours.parameters, stock.parameters, strict=True):
         theirs.data = pick(mine)
@@ -52,10 +59,8 @@ def check(workload: Workload, inputs: Inputs) -> float:
             whole.grad = inputs.grad.clone().index_copy_(1, chosen, part.grad.to(y.dtype))
         pairs += zip(ours.backward(whole, y), stock.backward(part, reference), strict=True)
 
-    errors = [
-        (pick(a) - b.detach()).abs().max() / b.detach().abs().max().clamp(1) for a, b in pairs
-    ]
-    error = torch.stack(errors).max().item()
+    error = torch.stack([relative_error(pick(a), b) for a, b in pairs]).max().item()
     if not error <= TOLERANCES[workload.dtype]:
-        raise WrongResult(f"bnext is off by {error:.1e} on {device} for {workload}")
+        name = type(ours).__name__.lower()
+        raise WrongResult(f"{name} is off by {error:.1e} on {device} for {workload}")
     return error

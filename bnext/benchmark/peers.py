@@ -1,4 +1,4 @@
-"""The implementations of a workload that are timed against each other."""
+"""A workload as bnext and as stock compute it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -58,6 +58,8 @@ def stock_activation(workload: Workload) -> Callable[[Tensor], Tensor]:
 class Peer:
     """Forward and backward are apart, so that a timer can put other work between them."""
 
+    parameters: list[Tensor]
+
     def __init__(self, workload: Workload, device: str) -> None:
         self.workload = workload
 
@@ -98,13 +100,6 @@ class Bnext(LayerPeer):
         )
 
 
-class Unmasked(Bnext):
-    """bnext on the same tensors without their mask."""
-
-    def forward(self, inputs: Inputs) -> Tensor:
-        return self.layer(inputs.x, activation=self.activation, residual=inputs.residual)
-
-
 class Stock(LayerPeer):
     package = nn
 
@@ -124,53 +119,3 @@ class Stock(LayerPeer):
         if self.activation:
             y = self.activate(y)
         return y if inputs.mask is None else y * inputs.mask.unsqueeze(1)
-
-
-class Compiled(Stock):
-    """Stock under torch.compile, specialised to the shape."""
-
-    def __init__(self, workload: Workload, device: str) -> None:
-        super().__init__(workload, device)
-        # Past its recompile limit dynamo would run the function eagerly. The reset restarts that
-        # count, and with fullgraph the limit is an error.
-        torch.compiler.reset()
-        self.compiled = torch.compile(super().forward, fullgraph=True, dynamic=False)
-
-    def forward(self, inputs: Inputs) -> Tensor:
-        return self.compiled(inputs)
-
-
-class Floor(Peer):
-    """Reads each input once and writes each output once, into warm buffers.
-
-    That is 2 input-sizes forward and 3 backward, and one more each for a residual and its gradient.
-    Negation stands in for a copy, which a CUDA graph would not run as an ordinary kernel.
-    """
-
-    def forward(self, inputs: Inputs) -> Tensor:
-        x, y = inputs.x.detach(), inputs.spares[0]
-        if inputs.residual is None:
-            return torch.neg(x, out=y)
-        return torch.add(x, inputs.residual.detach(), out=y)
-
-    def backward(self, inputs: Inputs, y: Tensor) -> tuple[Tensor, ...]:
-        x, (_, grad, grad_x, grad_residual) = inputs.x.detach(), inputs.spares
-        if self.workload.has_residual and self.workload.activation:
-            return torch.neg(x, out=grad_x), torch.neg(grad, out=grad_residual)
-        return (torch.add(x, grad, out=grad_x),)
-
-
-def cudnn_graph(workload: Workload, device: str) -> Peer:
-    from .cudnn_graph import CudnnGraph  # only this peer needs NVIDIA's package
-
-    return CudnnGraph(workload, device)
-
-
-PEERS: dict[str, Callable[[Workload, str], Peer]] = {
-    "bnext": Bnext,
-    "stock": Stock,
-    "compiled": Compiled,
-    "unmasked": Unmasked,
-    "floor": Floor,
-    "cudnn": cudnn_graph,
-}

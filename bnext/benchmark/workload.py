@@ -1,6 +1,5 @@
 """What is timed, and its tensors."""
 
-import copy
 import functools
 import math
 from dataclasses import dataclass
@@ -15,13 +14,6 @@ DTYPES = {
     "bf16": torch.bfloat16,
 }
 LAYOUTS = ("planar", "channels_last")
-GRADIENTS = ("same", "other", "expanded")
-MODES = {
-    "train": "forward + backward with batch statistics",
-    "forward": "the forward half of that",
-    "eval": "forward with running statistics, without grad",
-    "frozen": "forward + backward with running statistics",
-}
 
 
 @dataclass(frozen=True)
@@ -30,9 +22,9 @@ class Workload:
     dtype: str = "fp32"
     layout: str = "planar"
     fusion: str = "plain"  # or "add", an activation's name, or both as in "add+relu"
-    mode: str = "train"
+    mode: str = "train"  # or its "forward" half; with running statistics, "eval" or "frozen"
     masked: bool = False
-    gradient: str = "same"  # its layout, against the input's
+    gradient: str = "same"  # its layout, against the input's: or "other", or "expanded"
 
     @property
     def activation(self) -> str | None:
@@ -94,17 +86,3 @@ class Inputs:
             self.grad = _random(workload, layout, device, 2)
             if workload.gradient == "expanded":  # as `y.sum().backward()` gives it
                 self.grad = self.x.new_ones(()).expand_as(self.x)
-
-    def clone(self) -> "Inputs":
-        """The same values at other addresses."""
-        twin = copy.copy(self)
-        vars(twin).pop("spares", None)
-        for name, tensor in vars(self).items():
-            if torch.is_tensor(tensor) and 0 not in tensor.stride():
-                setattr(twin, name, tensor.detach().clone().requires_grad_(tensor.requires_grad))
-        return twin
-
-    @functools.cached_property
-    def spares(self) -> list[Tensor]:
-        """Warm buffers like x, for the floor."""
-        return [torch.zeros_like(self.x) for _ in range(1 if self.grad is None else 4)]

@@ -7,8 +7,8 @@ import cudnn
 import torch
 from torch import Tensor, nn
 
-from .peers import Peer, make_layer
-from .workload import DTYPES, Inputs, Workload
+from bnext.benchmark.peers import Peer, make_layer
+from bnext.benchmark.workload import DTYPES, Inputs, Workload
 
 _handle = cache(cudnn.create_handle)
 

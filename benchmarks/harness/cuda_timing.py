@@ -1,17 +1,29 @@
 """Device time on CUDA: graph replay, which leaves the host out, over inputs that L2 cannot hold."""
 
+import copy
 import math
 import statistics
 from collections.abc import Mapping
 
 import torch
 
-from .peers import Peer
-from .workload import Inputs, Workload
+from bnext.benchmark.peers import Peer
+from bnext.benchmark.workload import Inputs, Workload
+
+from .peers import Floor
 
 ROUNDS = 5
 # Inputs under 1/32 of L2 would need more copies to leave it, but launches bound their time anyway.
 MOST_COPIES = 32
+
+
+def _elsewhere(inputs: Inputs) -> Inputs:
+    """The same values at other addresses."""
+    twin = copy.copy(inputs)
+    for name, tensor in vars(inputs).items():
+        if torch.is_tensor(tensor) and 0 not in tensor.stride():
+            setattr(twin, name, tensor.detach().clone().requires_grad_(tensor.requires_grad))
+    return twin
 
 
 class DeviceTimer:
@@ -55,10 +67,10 @@ class DeviceTimer:
         self, workload: Workload, peers: Mapping[str, Peer], first: Inputs
     ) -> dict[str, float]:
         """Each peer's median seconds per step. Each must have run once already."""
-        rotation = [first, *(first.clone() for _ in range(self.copies(workload) - 1))]
-        if "floor" in peers:
+        rotation = [first, *(_elsewhere(first) for _ in range(self.copies(workload) - 1))]
+        if isinstance(floor := peers.get("floor"), Floor):
             for inputs in rotation:
-                _ = inputs.spares  # allocated and filled outside the capture
+                floor.prepare(inputs)  # allocated and filled outside the capture
         self.graphs = {name: self.capture(peer, rotation) for name, peer in peers.items()}
 
         # The first round uploads the graphs and lets the host get ahead. It is not counted.

@@ -1,0 +1,1 @@
+"""What the benchmark scripts share, beyond the part that is installed as `bnext.benchmark`."""
