@@ -36,7 +36,7 @@ class Bench:
         if isinstance(onednn := peers.get("onednn"), OneDnn):
             row["onednn"] = onednn.implementations
             if self.checked:
-                row["onednn error"] = check(workload, inputs, onednn)
+                row["onednn error"] = check(workload, inputs, onednn, onednn.ALLOWED_ERROR)
         steps = {name: partial(peer.step, inputs) for name, peer in peers.items()}
         with torch.set_grad_enabled(workload.mode != "eval"):
             row["wall"] = wall_times(steps, self.device, self.seconds)

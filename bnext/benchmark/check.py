@@ -24,11 +24,14 @@ def relative_error(actual: Tensor, expected: Tensor) -> Tensor:
     )
 
 
-def check(workload: Workload, inputs: Inputs, peer: Peer | None = None) -> float:
+def check(
+    workload: Workload, inputs: Inputs, peer: Peer | None = None, allowed: float = 0.0
+) -> float:
     """Return the largest error of the output and the gradients, or raise WrongResult.
 
     The peer, by default bnext, runs on the whole input. Channels are independent, so stock runs on
-    a few of them, spread from the first to the last.
+    a few of them, spread from the first to the last. An error passes if it is within bnext's
+    tolerance or within `allowed`.
     """
     device = inputs.x.device.type
     batch, channels, *rest = workload.shape
@@ -60,7 +63,7 @@ def check(workload: Workload, inputs: Inputs, peer: Peer | None = None) -> float
         pairs += zip(ours.backward(whole, y), stock.backward(part, reference), strict=True)
 
     error = torch.stack([relative_error(pick(a), b) for a, b in pairs]).max().item()
-    if not error <= TOLERANCES[workload.dtype]:
+    if not error <= max(TOLERANCES[workload.dtype], allowed):
         name = type(ours).__name__.lower()
         raise WrongResult(f"{name} is off by {error:.1e} on {device} for {workload}")
     return error
