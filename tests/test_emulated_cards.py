@@ -1,5 +1,10 @@
 """The emulated kernels with the blocks, shared memory and clusters that real cards would use."""
 
+import os
+import re
+import subprocess
+import sys
+
 import pytest
 import torch
 from backends import BACKENDS, Backend
@@ -88,3 +93,26 @@ def test_the_planner_recovers_from_a_refusal_and_counts_the_batch_once(emulator,
             torch.testing.assert_close(ours(x), stock(x), atol=1e-3, rtol=0)
         assert sum(each.refused for each in launches()) == 2
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), atol=1e-3, rtol=0)
+
+
+def test_the_plan_that_ran_is_printed_once_on_request(emulator):
+    script = """
+import backends, bnext, emulator, torch
+native = backends.load_emulator()
+with backends.Backend("emulated", "grid", native).selected():
+    with emulator.as_card(native, "T4", sms=2, refuses=True):
+        for _ in range(2):
+            bnext.BatchNorm1d(3)(torch.randn(5, 3, 64))
+"""
+    path = os.pathsep.join(sys.path)
+    environment = os.environ | {"BNEXT_PRINT_PLANS": "1", "PYTHONPATH": path}
+    run = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
+    )
+    call = "bnext: forward outer=5 channels=3 inner=64 element_bytes=4"
+    seen = re.findall(rf"{call} schedule=(\w+) .* (reduces=.*)", run.stderr)
+    assert seen == [
+        ("grid", "reduces=1 maps=1 refused=1"),
+        ("stream", "reduces=1 maps=0 refused=0"),
+        ("stream", "reduces=0 maps=1 refused=0"),
+    ]

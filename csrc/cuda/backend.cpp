@@ -101,8 +101,10 @@ bool start(const Direction& problem, const Job& job, Launch launch, const Contex
   work_out(launch, job, is_aligned(problem));
   const Grid grid{plan.teams * plan.team, plan.threads, plan.memory.bytes, plan.schedule,
                   plan.team};
-  return launch_kernel(choose_kernel(problem, plan), Arguments<Direction>{launch, problem}, grid,
-                       context);
+  const bool started = launch_kernel(choose_kernel(problem, plan),
+                                     Arguments<Direction>{launch, problem}, grid, context);
+  report(launch, job, started);
+  return started;
 }
 
 // The kernel's blocks read the counter at different times, while one of them adds to it.
@@ -115,12 +117,12 @@ template <class Direction>
 bool execute(const Direction& problem, const Job& job, const Plan& plan, Context& context) {
   Launch launch{};
   launch.plan = plan;
-  launch.reduces = job.reduces;
-  launch.publishes = plan.schedule != Schedule::block;
-  launch.collects = launch.publishes || problem.stage == Stage::apply;
-  launch.finalizes = true;
-  launch.maps = job.maps;
-  launch.parts = problem.stage == Stage::apply ? problem.ranks : plan.team;
+  launch.phases.reduces = job.reduces;
+  launch.phases.publishes = plan.schedule != Schedule::block;
+  launch.phases.collects = launch.phases.publishes || problem.stage == Stage::apply;
+  launch.phases.finalizes = true;
+  launch.phases.maps = job.maps;
+  launch.exchange.parts = problem.stage == Stage::apply ? problem.ranks : plan.team;
 
   const int64_t* counter = counter_to_copy(problem);
   const int64_t counter_bytes = counter ? 32 : 0;
@@ -130,14 +132,14 @@ bool execute(const Direction& problem, const Job& job, const Plan& plan, Context
   if (counter || mailbox_bytes) {
     char* const workspace = static_cast<char*>(context.workspace(counter_bytes + mailbox_bytes));
     launch.batches_before = reinterpret_cast<const int64_t*>(workspace);
-    launch.mailboxes = workspace + counter_bytes;
+    launch.exchange.mailboxes = workspace + counter_bytes;
     if (counter) copy_on_device(workspace, counter, sizeof *counter, context);
   }
   if (plan.schedule != Schedule::stream) return start(problem, job, launch, context);
 
   Launch first = launch, second = launch;
-  first.collects = first.finalizes = first.maps = false;
-  second.reduces = second.publishes = false;
+  first.phases.collects = first.phases.finalizes = first.phases.maps = false;
+  second.phases.reduces = second.phases.publishes = false;
   if (!job.maps) second.plan.team = 1;
   return start(problem, job, first, context) && start(problem, job, second, context);
 }

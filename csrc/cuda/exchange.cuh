@@ -14,8 +14,8 @@ struct Role {
 
   BNEXT_DEVICE explicit Role(const Launch& launch)
       : thread(thread_index()),
-        channel(launch.by_helpers.quotient(thread)),
-        helper(launch.by_helpers.remainder(thread)) {}
+        channel(launch.merging.helpers.quotient(thread)),
+        helper(launch.merging.helpers.remainder(thread)) {}
 
   template <class Slab>
   BNEXT_DEVICE bool speaks(const Slab& slab) const {
@@ -66,7 +66,7 @@ BNEXT_DEVICE Partial merge_in_warp(Partial own, int width) {
 // Gives each speaker the merge of its helpers' partials.
 template <class Partial>
 BNEXT_DEVICE Partial merge_helpers(const Launch& launch, const Role& role, Partial own) {
-  const int helpers = launch.by_helpers.value, warps = helpers / warp_threads;
+  const int helpers = launch.merging.helpers.value, warps = helpers / warp_threads;
   own = merge_in_warp(own, warps ? warp_threads : helpers);
   Packed<Partial>* const of_warp =
       reinterpret_cast<Packed<Partial>*>(shared_memory(launch.plan.memory.warps)) +
@@ -90,11 +90,11 @@ class Loan {
   BNEXT_DEVICE explicit Loan(const Launch& launch) : launch_(launch) {}
 
   BNEXT_DEVICE void take(const Partial (&partials)[lanes]) {
-    if (launch_.keeps_data) {
+    if (launch_.loan.restores_data) {
       BNEXT_UNROLL
       for (int row = 0; row < rows; ++row) held_[row] = own_pack(row);
     }
-    if (launch_.lends_data) block_barrier();
+    if (launch_.loan.covers_data) block_barrier();
     BNEXT_UNROLL
     for (int lane = 0; lane < lanes; ++lane)
       *entry(thread_ * lanes + lane) = Entry::of(partials[lane]);
@@ -104,25 +104,26 @@ class Loan {
   // The calling helper's share of its channel.
   template <class Slab>
   BNEXT_DEVICE Partial merge_share(const Slab& slab, const Role& role) const {
-    const int count = role.channel < slab.channels ? launch_.entries : 0;
-    return merge_strided<Partial, lanes>(
-        role.helper, launch_.by_helpers.value, count, [&](int nth, bool exists, Partial& part) {
-          const Entry* const from = entry(slab.entry(role.channel, nth));
-          if (exists) part = Entry(*from).value();
-          return true;
-        });
+    const int count = role.channel < slab.channels ? launch_.merging.entries : 0;
+    return merge_strided<Partial, lanes>(role.helper, launch_.merging.helpers.value, count,
+                                         [&](int nth, bool exists, Partial& part) {
+                                           const Entry* const from =
+                                               entry(slab.entry(role.channel, nth));
+                                           if (exists) part = Entry(*from).value();
+                                           return true;
+                                         });
   }
 
   // After a barrier.
   BNEXT_DEVICE void give_back() const {
-    if (!launch_.keeps_data) return;
+    if (!launch_.loan.restores_data) return;
     BNEXT_UNROLL
     for (int row = 0; row < rows; ++row) own_pack(row) = held_[row];
   }
 
  private:
   BNEXT_DEVICE Pack& own_pack(uint32_t row) const {
-    return *reinterpret_cast<Pack*>(memory_ + row / streams * launch_.slot_bytes +
+    return *reinterpret_cast<Pack*>(memory_ + row / streams * launch_.ring.slot_bytes +
                                     place_in_slot(thread_, streams, row % streams));
   }
 

@@ -21,17 +21,17 @@ class Worker {
       : pass_(pass),
         launch_(pass.launch),
         plan_(pass.launch.plan),
-        member_(launch_.by_team.remainder(block_index())),
+        member_(launch_.by.team.remainder(block_index())),
         table_(launch_) {}
 
   BNEXT_DEVICE void run() {
-    uint32_t index = launch_.by_team.quotient(block_index());
+    uint32_t index = launch_.by.team.quotient(block_index());
     const Tile first = tile(index);
     wait_for_previous_kernel();
     const uint32_t arrival = team().begin(index);
-    if (launch_.reduces)
+    if (launch_.phases.reduces)
       slots(first).start_reduce(0);
-    else if (launch_.maps)
+    else if (launch_.phases.maps)
       slots(first).start_map();
     Channel read = read_channel(first);  // by a speaker, a slab ahead
     BNEXT_NO_UNROLL
@@ -39,13 +39,13 @@ class Worker {
       const Tile slab = tile(index);
       index += plan_.teams;
       Partial total{};
-      if (launch_.reduces) total = reduce(slab, index, read, first_round);
-      if (launch_.collects) total = team().collect(slab, first_round, arrival);
-      if (launch_.finalizes) finalize(slab, read, total);
+      if (launch_.phases.reduces) total = reduce(slab, index, read, first_round);
+      if (launch_.phases.collects) total = team().collect(slab, first_round, arrival);
+      if (launch_.phases.finalizes) finalize(slab, read, total);
       team().used_total();
       const Tile next = slab.other(index);
       read = read_channel(next);
-      if (launch_.maps) map(slab, next);
+      if (launch_.phases.maps) map(slab, next);
       team().end_round();
       if (!next.channels) return;
       slots(next).start_reduce(plan_.refill);
@@ -74,7 +74,8 @@ class Worker {
 
   // Whether the lane table, as the reduce leaves it, covers the slab in the map's order too.
   BNEXT_DEVICE bool has_one_run(const Tile& slab) const {
-    return launch_.reduces && slab.steps <= steps_per_run && slab.steps <= launch_.kept_slots;
+    return launch_.phases.reduces && slab.steps <= steps_per_run &&
+           slab.steps <= launch_.ring.kept_slots;
   }
 
   static BNEXT_DEVICE int end_of_run(const Tile& slab, int step) {
@@ -112,7 +113,7 @@ class Worker {
         for (int lane = 0; lane < lanes; ++lane) totals[lane] = merge(totals[lane], run.of[lane]);
       }
     }
-    if (launch_.maps) ring.start_map();
+    if (launch_.phases.maps) ring.start_map();
     if (plan_.lookahead) ring.prefetch(slab.other(next));
 
     const Role role(launch_);

@@ -54,7 +54,8 @@ class LaneTable {
           const uint8_t* const bytes = mask + mask_row(spot) + in_mask_row(spot, 0);
           return Lanes{all, nonzero_bytes(*reinterpret_cast<const AlignedBytes*>(bytes))};
         });
-      } else if (mask && plan_.tiling.slab_channels == 1 && slab_.launch.positions >= 2 * window) {
+      } else if (mask && plan_.tiling.slab_channels == 1 &&
+                 slab_.launch.tensor.positions >= 2 * window) {
         fill_with<2>(first, end, step_of,
                      [&](const Spot& spot) { return within_plane(spot, done); });
       } else {
@@ -95,7 +96,7 @@ class LaneTable {
   BNEXT_DEVICE uint32_t owned_lanes(const Spot& spot) const {
     if (is_regular()) return all;
     const int64_t in_run = slab_.in_run(spot);
-    const int in_tensor = clamp_to(slab_.launch.elements - spot.pack * lanes, lanes);
+    const int in_tensor = clamp_to(slab_.launch.tensor.elements - spot.pack * lanes, lanes);
     const int end = clamp_to(slab_.run() - in_run, in_tensor);
     return ((1 << end) - 1) & (all << (spot.column ? 0 : -int(in_run)));
   }
@@ -109,8 +110,8 @@ class LaneTable {
     const Launch& launch = slab_.launch;
     if (plan_.tiling.slab_channels == 1) return slab_.in_run(spot) + lane;
     const uint32_t position = slab_.in_run(slab_.locate(0)) + lane;
-    const uint32_t plane = launch.by_inner.quotient(position);
-    return position - (plane - launch.by_slab_channels.quotient(plane)) * launch.by_inner.value;
+    const uint32_t plane = launch.by.inner.quotient(position);
+    return position - (plane - launch.by.slab_channels.quotient(plane)) * launch.by.inner.value;
   }
 
   struct alignas(lanes) AlignedBytes {
@@ -140,7 +141,7 @@ class LaneTable {
     const uint8_t* const mask = slab_.problem.mask;
     const uint32_t owned = owned_lanes(spot);
     const int64_t first = mask_row(spot) + slab_.in_run(spot);
-    const bool inside = first >= 4 && first + window <= slab_.launch.positions;
+    const bool inside = first >= 4 && first + window <= slab_.launch.tensor.positions;
     const uint8_t* const bytes = mask + (inside ? first : 4);
     const uint32_t skew = uintptr_t(bytes) % 4;
     const uint32_t flags = nonzero_bytes(*reinterpret_cast<const Window*>(bytes - skew)) >> skew;

@@ -20,42 +20,83 @@ struct Divisor {
   constexpr uint32_t remainder(uint32_t n) const { return n - quotient(n) * value; }
 };
 
-// Every schedule is a choice among the phases of one kernel.
-struct Launch {
-  Plan plan;
-  bool reduces, publishes, collects, finalizes, maps;
-  void* mailboxes;                // a partial per channel and member, and one for their total
-  int parts;                      // to collect: the team's members, or the ranks
-  const int64_t* batches_before;  // a copy of the counter, which the kernel changes
+// Every schedule is a choice among the phases of one kernel, which run in this order.
+struct Phases {
+  bool reduces;    // sums the block's part of the slab into a partial per channel
+  bool publishes;  // offers those partials to the team
+  bool collects;   // merges the partials of the team, or of the ranks
+  bool finalizes;  // turns each channel's total into coefficients
+  bool maps;       // writes the outputs
+};
 
-  // The rest follows from those. The host works it out, since a small launch takes as long as its
-  // instructions do.
+struct Exchange {
+  void* mailboxes;  // for each channel, one per member and then one for their total
+  int parts;        // the partials to collect per channel: the team's members, or the ranks
+};
+
+struct RingLayout {
   int side_bytes;                   // per pack
   int slot_bytes, side_slot_bytes;  // for the whole block
-  int kept_slots, turning_slots;    // of the ring; the second is a power of two
-  bool lends_data;                  // the loan covers slots that are in use
-  bool keeps_data;                  // and the map will need them
-  bool lanes_are_channels;          // a pack holds adjacent channels of one position
+  int kept_slots, turning_slots;    // the second is a power of two
+};
 
-  int active_threads;
-  uint32_t items, slabs;
-  int steps;                    // of the threads that have most
-  uint32_t last_items;          // in that last step
-  int last_channels;            // of the last slab
-  uint32_t last_width;          // the packs of a row that reach into it
-  uint64_t slab_elements;       // from a slab's start to the next
-  uint32_t row_gap;             // packs between a row's end and the next row, unless ragged
-  int64_t elements, positions;  // of the tensor, and of its mask
-  int64_t whole_packs;          // that can be copied as such: none, if an input is misaligned
-  Divisor by_width, by_slab_channels, by_team, by_stride;
-  Divisor by_inner;  // of no meaning with one channel per slab
+struct LoanLayout {
+  bool covers_data;    // it takes slots that the reduce has used
+  bool restores_data;  // and the map will need what they held
+};
 
-  int entries, entry_gap;  // per channel, and from the end of its plane to its next
-  Divisor by_helpers;      // adjacent threads per channel: a power of two, or whole warps
-  int collectors;          // those of them that collect, a power of two
+struct SlabLayout {
+  int active_threads;     // of a block; the others have no steps
+  uint32_t items, count;  // packs per slab, and slabs
+  int steps;              // of the threads that have most
+  uint32_t last_items;    // the packs that are left for that last step
+  int last_channels;      // of the last slab
+  uint32_t last_width;    // the packs of a row that reach into the last slab
+  uint64_t spacing;       // elements from a slab's start to the next slab's
+  uint32_t row_gap;       // packs between a row's end and the next row, unless ragged
+};
+
+struct TensorSize {
+  int64_t elements;
+  int64_t positions;    // elements per channel, which is the size of a mask
+  int64_t whole_packs;  // that can be copied as such: none, if an input is misaligned
+};
+
+struct Divisors {
+  Divisor width, slab_channels, team;
+  Divisor stride;  // the packs that a team takes in one step
+  Divisor inner;   // of no meaning with one channel per slab
+};
+
+// How a block's threads share the merging of each channel's partials.
+struct Merging {
+  int entries;      // in the loan, per channel
+  int entry_gap;    // the entries of other channels between two planes of one channel
+  Divisor helpers;  // per channel: a power of two, or whole warps
+  int collectors;   // the helpers that also collect from the team, a power of two
+};
+
+struct Launch {
+  Plan plan;
+  Phases phases;
+  Exchange exchange;
+  const int64_t* batches_before;  // a copy of the counter, which the kernel changes
+
+  // work_out derives the rest. The host does that once, because a small launch would spend much of
+  // its time on every thread doing so.
+  RingLayout ring;
+  LoanLayout loan;
+  bool lanes_are_channels;  // a pack holds adjacent channels of one position
+  SlabLayout slab;
+  TensorSize tensor;
+  Divisors by;
+  Merging merging;
 };
 
 void work_out(Launch& launch, const Job& job, bool aligned);
+
+// With BNEXT_PRINT_PLANS=1, describes each different launch once on stderr.
+void report(const Launch& launch, const Job& job, bool started);
 
 template <class Direction>
 struct Arguments {
@@ -66,7 +107,8 @@ struct Arguments {
 template <class Direction>
 using Kernel = void (*)(Arguments<Direction>);
 
-// The first three test for no option at each step. In backward they serve batch statistics only.
+// The first three have their options compiled in, so their loops do not branch on them. In backward
+// they serve batch statistics only.
 enum class Variant : uint8_t {
   plain,  // no activation, and no residual
   relu,

@@ -79,16 +79,16 @@ class Ring {
   }
 
   BNEXT_DEVICE int turning_steps() const {
-    return slab_.steps - least(slab_.steps, launch_.kept_slots);
+    return slab_.steps - least(slab_.steps, launch_.ring.kept_slots);
   }
   BNEXT_DEVICE int step_to_map(int turn) const { return step_to_map(turn, turn < turning_steps()); }
 
   BNEXT_DEVICE void start_map() const {
-    if (launch_.reduces && !has_side_ring()) return;
+    if (launch_.phases.reduces && !has_side_ring()) return;
     BNEXT_NO_UNROLL
     for (int turn = 0; turn < (has_side_ring() ? side_depth : depth); ++turn) {
       const int step = step_to_map(turn);
-      if (turn < slab_.steps && !launch_.reduces) request(slab_, step, slot(step));
+      if (turn < slab_.steps && !launch_.phases.reduces) request(slab_, step, slot(step));
       request_side(turn);
       commit_copies();
     }
@@ -107,8 +107,8 @@ class Ring {
 
   template <bool turning>
   BNEXT_DEVICE void done_mapping(int turn, const Slab& next, int refill) const {
-    const int step = step_to_map(turn, turning), again = step - launch_.turning_slots;
-    if (turning && again >= launch_.kept_slots) request(slab_, again, turning_slot(step));
+    const int step = step_to_map(turn, turning), again = step - launch_.ring.turning_slots;
+    if (turning && again >= launch_.ring.kept_slots) request(slab_, again, turning_slot(step));
     if (!turning && step < refill) request(next, step, step);
     request_side(turn + side_depth);
     commit_copies();
@@ -120,19 +120,20 @@ class Ring {
   }
 
   BNEXT_DEVICE int turning_slot(int step) const {
-    return launch_.kept_slots + ((step - launch_.kept_slots) & (launch_.turning_slots - 1));
+    return launch_.ring.kept_slots +
+           ((step - launch_.ring.kept_slots) & (launch_.ring.turning_slots - 1));
   }
   BNEXT_DEVICE int slot(int step) const { return least(step, turning_slot(step)); }
 
   BNEXT_DEVICE Pack* cell(int slot, int stream) const {
-    return reinterpret_cast<Pack*>(own_ + slot * launch_.slot_bytes) + stream * warp_threads;
+    return reinterpret_cast<Pack*>(own_ + slot * launch_.ring.slot_bytes) + stream * warp_threads;
   }
 
   // Backward keeps the side data with its slot. Forward needs it only to map, and has a short ring.
   BNEXT_DEVICE bool has_side_ring() const { return !backward && sources_.residual; }
 
   BNEXT_DEVICE void* side_cell(uint32_t slot) const {
-    return own_side_ + slot * launch_.side_slot_bytes;
+    return own_side_ + slot * launch_.ring.side_slot_bytes;
   }
 
   BNEXT_DEVICE Loaded<Slab> loaded(int step, int slot, uint32_t turn, Lanes lanes) const {
@@ -164,9 +165,10 @@ class Ring {
   const Slab& slab_;
   const Sources sources_;
   char* const own_ = shared_memory(place_in_slot(slab_.thread, streams(backward), 0));
-  char* const own_side_ = sources_.residual || sources_.gates
-                              ? shared_memory(plan_.memory.side + slab_.thread * launch_.side_bytes)
-                              : nullptr;
+  char* const own_side_ =
+      sources_.residual || sources_.gates
+          ? shared_memory(plan_.memory.side + slab_.thread * launch_.ring.side_bytes)
+          : nullptr;
 };
 
 }  // namespace bnext::cuda

@@ -31,7 +31,7 @@ class Slab {
   int steps;     // of this thread
 
   BNEXT_DEVICE Slab(const Problem& problem, const Launch& launch, uint32_t index, uint32_t member)
-      : Slab(problem, launch, index, thread_index(), member * launch.active_threads) {}
+      : Slab(problem, launch, index, thread_index(), member * launch.slab.active_threads) {}
 
   // The same thread's view of another slab.
   BNEXT_DEVICE Slab other(uint32_t index) const {
@@ -47,12 +47,12 @@ class Slab {
   }
 
   BNEXT_DEVICE Spot locate(int step) const {
-    const uint32_t item = first_item_ + step * launch.by_stride.value;
-    const uint32_t row = launch.by_width.quotient(item);
-    const uint32_t column = item - row * launch.by_width.value;
+    const uint32_t item = first_item_ + step * launch.by.stride.value;
+    const uint32_t row = launch.by.width.quotient(item);
+    const uint32_t column = item - row * launch.by.width.value;
     const Index pack = checked ? row_start(row) / lanes + column
-                               : uint32_t(start_ / lanes) + item + row * launch.row_gap;
-    return {row, column, pack, uint64_t(index_) * launch.items + item};
+                               : uint32_t(start_ / lanes) + item + row * launch.slab.row_gap;
+    return {row, column, pack, uint64_t(index_) * launch.slab.items + item};
   }
 
   // Of lane 0 in its run, in elements. It is negative if the pack starts before the run.
@@ -63,31 +63,31 @@ class Slab {
   // Counted from first_channel. For a lane outside the slab, any number below slab_channels.
   BNEXT_DEVICE int channel_of(int lane) const {
     const uint32_t position = uint32_t(in_run(locate(0)) + lane) & INT32_MAX;
-    return launch.by_slab_channels.remainder(launch.by_inner.quotient(position));
+    return launch.by.slab_channels.remainder(launch.by.inner.quotient(position));
   }
 
   // The lanes that the block's threads hold at one step, in order, are its entries.
   BNEXT_DEVICE uint32_t entry(uint32_t channel, uint32_t nth) const {
-    const uint32_t outer = launch.by_inner.quotient(nth);
+    const uint32_t outer = launch.by.inner.quotient(nth);
     const uint32_t phase = checked ? row_start(outer) % lanes : 0;
-    return outer * launch.entry_gap + phase + channel * launch.by_inner.value + nth;
+    return outer * launch.merging.entry_gap + phase + channel * launch.by.inner.value + nth;
   }
 
   // Starts to copy a pack to shared memory. Lanes outside the tensor get any value.
   BNEXT_DEVICE void fetch(Pack* to, const void* tensor, Index pack) const {
     using Stored = typename Elements::Stored;
-    if (!checked || pack < uint64_t(launch.whole_packs))
+    if (!checked || pack < uint64_t(launch.tensor.whole_packs))
       return copy_pack_async(to, static_cast<const char*>(tensor) + uint64_t(pack) * pack_bytes);
     const int64_t first = pack * lanes;
     BNEXT_NO_UNROLL
-    for (int lane = 0; lane < lanes && first + lane < launch.elements; ++lane) {
+    for (int lane = 0; lane < lanes && first + lane < launch.tensor.elements; ++lane) {
       memcpy(reinterpret_cast<Stored*>(to) + lane,
              static_cast<const Stored*>(tensor) + first + lane, sizeof(Stored));
     }
   }
 
   BNEXT_DEVICE void prefetch(const void* tensor, Index pack) const {
-    if (!checked || pack < uint64_t(launch.whole_packs))
+    if (!checked || pack < uint64_t(launch.tensor.whole_packs))
       prefetch_to_l2(static_cast<const char*>(tensor) + uint64_t(pack) * pack_bytes);
   }
 
@@ -101,13 +101,13 @@ class Slab {
         first_item_(first_of_block + thread) {
     const Tiling& tiling = launch.plan.tiling;
     first_channel = uint64_t(index) * uint32_t(tiling.slab_channels);
-    channels = index + 1 < launch.slabs ? tiling.slab_channels
-               : index < launch.slabs   ? launch.last_channels
-                                        : 0;
-    start_ = index * launch.slab_elements;
-    const bool works = thread < uint32_t(launch.active_threads) && index < launch.slabs &&
-                       (index + 1 < launch.slabs || locate(0).column < launch.last_width);
-    steps = works ? launch.steps - (first_item_ >= launch.last_items) : 0;
+    channels = index + 1 < launch.slab.count ? tiling.slab_channels
+               : index < launch.slab.count   ? launch.slab.last_channels
+                                             : 0;
+    start_ = index * launch.slab.spacing;
+    const bool works = thread < uint32_t(launch.slab.active_threads) && index < launch.slab.count &&
+                       (index + 1 < launch.slab.count || locate(0).column < launch.slab.last_width);
+    steps = works ? launch.slab.steps - (first_item_ >= launch.slab.last_items) : 0;
   }
 
   uint32_t index_, first_item_;

@@ -34,7 +34,8 @@ class Team {
         for (Pack& pack : mailbox(channel, member_).packs) store_for_others(&pack, nothing);
         if (member_ != 0 || !plan_.relays) continue;
         BNEXT_UNROLL
-        for (Pack& pack : mailbox(channel, launch_.parts).packs) store_for_others(&pack, nothing);
+        for (Pack& pack : mailbox(channel, launch_.exchange.parts).packs)
+          store_for_others(&pack, nothing);
       }
     }
     return grid_arrive();
@@ -42,7 +43,7 @@ class Team {
 
   template <class Slab>
   BNEXT_DEVICE void publish(const Slab& slab, const Partial& own) const {
-    if (!launch_.publishes) return;
+    if (!launch_.phases.publishes) return;
     if (plan_.schedule == Schedule::cluster) {
       if (role_.speaks(slab)) *outbox() = Letter::of(own);
       cluster_arrive<true>();
@@ -92,7 +93,8 @@ class Team {
   }
 
   BNEXT_DEVICE Letter& mailbox(int64_t channel, int member) const {
-    return static_cast<Letter*>(launch_.mailboxes)[channel * (launch_.parts + 1) + member];
+    return static_cast<Letter*>(
+        launch_.exchange.mailboxes)[channel * (launch_.exchange.parts + 1) + member];
   }
 
   struct Halves {
@@ -133,17 +135,17 @@ class Team {
   template <class Slab, class Get>
   BNEXT_DEVICE Partial gather(const Slab& slab, Get get) const {
     if (role_.helper >= warp_threads) return {};
-    const bool works = role_.helper < launch_.collectors && role_.channel < slab.channels;
-    const Partial share = merge_strided<Partial, at_once>(role_.helper, launch_.collectors,
-                                                          works ? launch_.parts : 0, get);
-    return merge_in_warp(share, launch_.collectors);
+    const bool works = role_.helper < launch_.merging.collectors && role_.channel < slab.channels;
+    const Partial share = merge_strided<Partial, at_once>(role_.helper, launch_.merging.collectors,
+                                                          works ? launch_.exchange.parts : 0, get);
+    return merge_in_warp(share, launch_.merging.collectors);
   }
 
   // When every member reading every mailbox would take too long, one warp of the team merges each
   // channel and passes the total on.
   template <class Slab>
   BNEXT_DEVICE Partial relay(const Slab& slab) const {
-    const int parts = launch_.parts, in_warp = role_.thread % warp_threads;
+    const int parts = launch_.exchange.parts, in_warp = role_.thread % warp_threads;
     BNEXT_NO_UNROLL
     for (int nth = role_.thread / warp_threads * parts + member_; nth < slab.channels;
          nth += plan_.threads / warp_threads * parts) {

@@ -36,7 +36,8 @@ bool fits(const Grid& grid) {
 template <class Direction>
 void soil_mailboxes(const Arguments<Direction>& arguments) {
   const Launch& launch = arguments.launch;
-  std::memset(launch.mailboxes, 0x41, (launch.parts + 1) * arguments.problem.shape.channels * 16);
+  std::memset(launch.exchange.mailboxes, 0x41,
+              (launch.exchange.parts + 1) * arguments.problem.shape.channels * 16);
 }
 void soil_mailboxes(const Tiles&) {}
 
