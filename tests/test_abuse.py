@@ -103,12 +103,15 @@ def valid_arguments(native, case, device):
     return {"forward": forward, "backward": backward}
 
 
-def call_or_refuse(native, direction, valid, arguments):
+def call_or_refuse(native, direction, valid, arguments, aliased=False):
     state = valid["forward"][5:8]
     before = [tensor.clone() for tensor in state]
     try:
         results = getattr(native, direction)(*arguments)
-    except ERRORS:
+    except ERRORS as error:
+        if str(error).startswith("a race"):  # the emulator's report: a GPU would give some result
+            assert aliased, error
+            return
         assert all(map(torch.equal, state, before)), "a refused call changed the layer"
     else:
         x = arguments[direction == "backward"]
@@ -149,18 +152,20 @@ def test_malformed_calls(backend, examples):
         arguments = list(valid[direction])
         tensors = [each for each in arguments if torch.is_tensor(each)]
         places = st.integers(0, len(arguments) - 1)
+        aliased = False
         for place in data.draw(st.sets(places, min_size=1, max_size=3)):
             # Another argument, a corner of one, a spoilt copy, or no tensor at all.
             other = tensors[data.draw(st.integers(0, len(tensors) - 1))]
             own = arguments[place] if torch.is_tensor(arguments[place]) else other
             change = data.draw(changes)
+            aliased |= change in ("alias", "inside")
             if change == "value":
                 arguments[place] = data.draw(st.sampled_from(OTHER_VALUES))
             elif change == "inside" and other.numel() >= own.numel():
                 arguments[place] = other.as_strided(own.shape, own.stride())
             else:
                 arguments[place] = spoil(change, own) if change in TENSOR_FAULTS else other
-        call_or_refuse(backend.native, direction, valid, arguments)
+        call_or_refuse(backend.native, direction, valid, arguments, aliased)
 
     survives()
 
