@@ -1,8 +1,8 @@
 """Print the build, check a few results on each device, and time the layer against stock's."""
 
 import argparse
-import statistics
 import sys
+from collections import defaultdict
 from functools import partial
 from itertools import product
 
@@ -28,33 +28,30 @@ CHECKS = [
 ]
 TIMED_SHAPES = {"cpu": (16, 128, 28, 28), "cuda": (128, 256, 56, 56)}
 # Each case is visited several times, so that a slow spell of the machine cannot cover all of one.
-VISITS, ROUNDS_PER_VISIT = 4, 6
+VISITS, ROUNDS_PER_VISIT = 5, 6
 
 
 def time_cases(workloads: list[Workload], device: str) -> list[dict[str, object]]:
-    """A line for each case. Ratios are taken within a round, whose two times share their luck."""
-    rounds: dict[Workload, list[tuple[float, float]]] = {each: [] for each in workloads}
+    """A line for each case. Other programs only ever add time, so the fastest tenth counts."""
+    samples: dict[tuple[Workload, str], list[float]] = defaultdict(list)
     for workload in tqdm(workloads * VISITS, leave=False, disable=None):
         inputs = Inputs(workload, device)
         peers = {"bnext": Bnext(workload, device), "stock": Stock(workload, device)}
         steps = {name: partial(peer.step, inputs) for name, peer in peers.items()}
-        samples = wall_samples(steps, device, 0, ROUNDS_PER_VISIT)
-        rounds[workload] += zip(samples["bnext"], samples["stock"], strict=True)
+        for name, times in wall_samples(steps, device, 0, ROUNDS_PER_VISIT).items():
+            samples[workload, name] += times
 
-    lines: list[dict[str, object]] = []
-    for workload, times in rounds.items():
-        low, median, high = statistics.quantiles(stock / ours for ours, stock in times)
-        lines.append(
-            {
-                "dtype": workload.dtype,
-                "layout": workload.layout,
-                "fusion": workload.fusion,
-                "bnext us": round(statistics.median(ours for ours, _ in times) * 1e6),
-                "vs stock": median,
-                "middle half": f"{low:.1f} to {high:.1f}",
-            }
-        )
-    return lines
+    seconds = {key: sorted(times)[len(times) // 10] for key, times in samples.items()}
+    return [
+        {
+            "dtype": each.dtype,
+            "layout": each.layout,
+            "fusion": each.fusion,
+            "bnext us": round(seconds[each, "bnext"] * 1e6),
+            "vs stock": seconds[each, "stock"] / seconds[each, "bnext"],
+        }
+        for each in workloads
+    ]
 
 
 def check_and_time(device: str) -> None:
