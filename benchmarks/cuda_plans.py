@@ -24,12 +24,13 @@ from tqdm import tqdm
 
 from bnext._native import kernels
 from bnext.benchmark.workload import DTYPES
+from bnext.call import Call, Fusion, Saved
 
 Shape = tuple[int, int, int]  # outer, channels, inner
 Forced = dict[str, Any]  # the arguments of force_cuda_plan
 Row = dict[str, Any]
 
-RELU = kernels.ACTIVATIONS.index("relu")
+RELU = Fusion("relu", 1.0)
 ARENA_BYTES = 1 << 30
 CALLS = (
     "forward",
@@ -94,19 +95,19 @@ def make_call(shape: Shape, arenas: list[Tensor], call: str) -> Callable[[], Non
     mask = torch.rand(shape[::2], device="cuda") < 0.75 if call.startswith("masked") else None
     outputs: deque[object] = deque(maxlen=min(32, int(1e8 / xs[0].nbytes)))
 
+    def arguments(at: int) -> Call:
+        skip = skips[at] if add else None
+        return Call(
+            xs[at], vector, vector, skip, mask, mean, variance, None, training, 0.1, 1e-5, RELU
+        )
+
     def forward() -> tuple[Any, ...]:
-        at = next(turns) % copies
-        return kernels.forward(
-            xs[at], vector, vector, skips[at] if add else None, mask, mean, variance, None,
-            training, 0.1, 1e-5, RELU, 0.0, 2 * training, None,
-        )  # fmt: skip
+        return kernels.forward(arguments(next(turns) % copies), training, training and add, None)
 
     def backward() -> object:
         at = next(turns) % copies
-        return kernels.backward(
-            grads[at], xs[at], vector, vector, None, mask, stats, gates, True, RELU, 0.0, True,
-            True, True, add, None,
-        )  # fmt: skip
+        saved = Saved(arguments(at), stats, gates, None)
+        return kernels.backward(saved, grads[at], (True, True, True, add))
 
     stats, gates = forward()[1:]
     step = backward if call.endswith("backward") else forward

@@ -1,8 +1,7 @@
 """Batch normalisation for PyTorch on fused CPU and CUDA kernels."""
 
-from .autograd import BatchNormFunction
 from .containers import BatchNormAct
-from .functional import batch_norm
+from .functional import BatchNormFunction, batch_norm
 from .modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from .tools.conversion import convert, revert
 from .tools.explanation import explain

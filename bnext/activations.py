@@ -1,115 +1,179 @@
-"""The activations that the kernels fuse: how callers name them, and their form in torch ops."""
+"""The activations that the kernels fuse: how callers spell them, and their form in torch ops."""
 
-from typing import TYPE_CHECKING, Optional
+import inspect
+import linecache
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import _native
+from .call import IDENTITY, Fusion
 
 if TYPE_CHECKING:
     Activation = str | nn.Module | tuple[str, float] | None
 else:
     Activation = Optional[str]  # noqa: UP045 (all that TorchScript can pass)
 
-CODES = {name: code for code, name in enumerate(_native.kernels.ACTIVATIONS)}
 
-_NAMES: dict[type[nn.Module], str] = {
-    nn.Identity: "identity",
-    nn.ReLU: "relu",
-    nn.ReLU6: "relu6",
-    nn.LeakyReLU: "leaky_relu",
-    nn.ELU: "elu",
-    nn.SiLU: "silu",
-    nn.Hardswish: "hardswish",
-    nn.GELU: "gelu",
-    nn.Sigmoid: "sigmoid",
-    nn.Tanh: "tanh",
+class Row(NamedTuple):
+    name: str  # as in csrc/math/activations.h
+    module: type[nn.Module]
+    functions: tuple[Callable[..., Tensor], ...]  # the first is in torch.nn.functional
+    parameter: str | None = None  # its name in the module and in the functions
+    arguments: Mapping[str, str] = {}  # that select this activation from the module or function
+
+
+TABLE = (
+    Row("identity", nn.Identity, ()),
+    Row("relu", nn.ReLU, (F.relu, F.relu_, torch.relu)),
+    Row("relu6", nn.ReLU6, (F.relu6,)),
+    Row("leaky_relu", nn.LeakyReLU, (F.leaky_relu, F.leaky_relu_), "negative_slope"),
+    Row("elu", nn.ELU, (F.elu, F.elu_), "alpha"),
+    Row("silu", nn.SiLU, (F.silu,)),
+    Row("hardswish", nn.Hardswish, (F.hardswish,)),
+    Row("gelu", nn.GELU, (F.gelu,)),
+    Row("gelu_tanh", nn.GELU, (F.gelu,), arguments={"approximate": "tanh"}),
+    Row("sigmoid", nn.Sigmoid, (F.sigmoid, torch.sigmoid)),
+    Row("tanh", nn.Tanh, (F.tanh, torch.tanh)),
+)
+ROWS = {row.name: row for row in TABLE}
+
+
+def _module(row: Row) -> nn.Module:
+    return row.module(**row.arguments)
+
+
+def _settings(row: Row) -> dict[str, Any]:
+    """The attributes that a module must have to be this activation."""
+    names = set(getattr(row.module, "__constants__", ())) - {"inplace", row.parameter}
+    return {name: getattr(_module(row), name) for name in names}
+
+
+DEFAULTS = {
+    row.name: Fusion(row.name, getattr(_module(row), row.parameter or "", 1.0)) for row in TABLE
 }
+"""Each name with torch's default parameter."""
+
+_SETTINGS = {row.name: _settings(row) for row in TABLE}
+_BY_MODULE = {row.module: [each for each in TABLE if each.module is row.module] for row in TABLE}
 
 
-def default_parameter(name: str) -> float:
-    return 0.01 if name == "leaky_relu" else 1.0
-
-
-def describe(module: object) -> tuple[str, float] | None:
-    """The name and parameter of an activation module, or None if the kernels lack it.
+def describe(module: object) -> Fusion | None:
+    """What an activation module computes, or None if the kernels lack it.
 
     The class must match exactly: a subclass may compute something else.
     """
-    name = _NAMES.get(type(module))  # type: ignore[arg-type]
-    if name is None:
-        return None
-    settings = module.__dict__
-    if "forward" in settings:
-        return None
-    if name == "leaky_relu":
-        return name, settings["negative_slope"]
-    if name == "elu":
-        return name, settings["alpha"]
-    if name == "gelu" and settings["approximate"] == "tanh":
-        return "gelu_tanh", 1.0
-    if name == "relu6" and (settings["min_val"] != 0 or settings["max_val"] != 6):
-        return None
-    return name, 1.0
+    for row in _BY_MODULE.get(type(module), ()):  # type: ignore[arg-type]
+        state = module.__dict__
+        for name, value in _SETTINGS[row.name].items():
+            if state[name] != value:
+                break
+        else:
+            if "forward" in state:
+                return None
+            return Fusion(row.name, state[row.parameter]) if row.parameter else DEFAULTS[row.name]
+    return None
 
 
-def resolve(activation: Activation) -> tuple[str, float]:
-    """The name and parameter of an `activation` argument. Such a pair is itself accepted."""
+def _meaning(function: Callable[..., Tensor]) -> Callable[..., Fusion | None]:
+    rows = [row for row in TABLE if function in row.functions]
+    parameter = rows[0].parameter
+    options = [parameter] if parameter else []
+    if inspect.isfunction(function) and "inplace" in inspect.signature(function).parameters:
+        options.append("inplace")
+
+    def meaning(*args: Any, **kwargs: Any) -> Fusion | None:
+        given = dict(zip(options, args, strict=False), **kwargs)
+        if len(given) != len(args) + len(kwargs):
+            return None
+        others = {name: value for name, value in given.items() if name not in options}
+        for row in rows:
+            if others in (row.arguments, _SETTINGS[row.name] if len(rows) > 1 else {}):
+                return (
+                    Fusion(row.name, given[parameter]) if parameter in given else DEFAULTS[row.name]
+                )
+        return None
+
+    return meaning
+
+
+FUNCTIONS = {function: _meaning(function) for row in TABLE for function in row.functions}
+"""For each function, what it computes given its arguments after the input, or None."""
+
+
+def resolve(activation: Activation) -> Fusion:
+    """What an `activation` argument stands for. A (name, parameter) pair is itself accepted."""
     if activation is None:
-        return "identity", 1.0
+        return IDENTITY
     if isinstance(activation, str):
-        if activation in CODES:
-            return activation, default_parameter(activation)
+        if activation in DEFAULTS:
+            return DEFAULTS[activation]
     elif isinstance(activation, tuple):
-        if len(activation) == 2 and activation[0] in CODES:
-            return activation
+        if len(activation) == 2 and activation[0] in DEFAULTS:
+            return activation if isinstance(activation, Fusion) else Fusion(*activation)
     elif (described := describe(activation)) is not None:
         return described
     raise ValueError(
-        f"activation is {activation!r}, expected one of {', '.join(list(CODES)[1:])}, "
+        f"activation is {activation!r}, expected one of {', '.join(list(ROWS)[1:])}, "
         "or an instance of the matching torch.nn module. Apply any other after the layer."
     )
 
 
 def portable(activation: Activation) -> Activation:
     """The activation in a form that a torch.fx graph can hold."""
-    return resolve(activation) if isinstance(activation, nn.Module) else activation
+    if isinstance(activation, nn.Module | Fusion):
+        name, parameter = resolve(activation)
+        return name, parameter
+    return activation
 
 
 def as_module(activation: Activation) -> nn.Module:
     """The torch module that a name stands for. A module is returned as it is."""
     if isinstance(activation, nn.Module):
         return activation
-    name, _ = resolve(activation)
-    if name == "gelu_tanh":
-        return nn.GELU(approximate="tanh")
-    return next(kind() for kind, known in _NAMES.items() if known == name)
+    return _module(ROWS[resolve(activation).activation])
 
 
-def activate(z: Tensor, name: str, parameter: float) -> Tensor:
-    # A chain rather than a table, because TorchScript compiles this.
-    if name == "identity":
+def activate(z: Tensor, activation: Activation) -> Tensor:
+    name, parameter = resolve(activation)
+    row = ROWS[name]
+    if not row.functions:
         return z
-    if name == "relu":
-        return F.relu(z)
-    if name == "relu6":
-        return F.hardtanh(z, 0.0, 6.0)
-    if name == "leaky_relu":
-        return F.leaky_relu(z, parameter)
-    if name == "elu":
-        return F.elu(z, parameter)
-    if name == "silu":
-        return F.silu(z)
-    if name == "hardswish":
-        return F.hardswish(z)
-    if name == "gelu":
-        return F.gelu(z)
-    if name == "gelu_tanh":
-        return F.gelu(z, approximate="tanh")
-    if name == "sigmoid":
-        return torch.sigmoid(z)
-    if name == "tanh":
-        return torch.tanh(z)
-    raise ValueError(f"activation is '{name}', which bnext does not have")
+    return row.functions[0](z, *([parameter] if row.parameter else []), **row.arguments)
+
+
+def _scriptable_activate() -> Callable[..., Tensor]:
+    """TorchScript cannot read a table, so this writes it out as a chain of tests."""
+    lines = [
+        "def activate(z: Tensor, activation: str | None) -> Tensor:",
+        "    if activation is None or activation == 'identity':\n        return z",
+        *(
+            f"    if activation == {row.name!r}:\n        return F.{row.functions[0].__name__}(z, "
+            + ", ".join(f"{name}={value!r}" for name, value in row.arguments.items())
+            + ")"
+            for row in TABLE[1:]
+        ),
+        "    raise ValueError(f'activation is {activation}, which bnext does not have')\n",
+    ]
+    source, file, names = "\n".join(lines), "<bnext activations>", dict(globals())
+    linecache.cache[file] = (len(source), None, source.splitlines(True), file)
+    exec(compile(source, file, "exec"), names)
+    return names["activate"]
+
+
+activate.__prepare_scriptable__ = _scriptable_activate  # type: ignore[attr-defined]
+
+
+def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else torch.where(mask.unsqueeze(1), x, 0.0)
+
+
+def add_and_activate(
+    z: Tensor, activation: Activation, residual: Tensor | None, mask: Tensor | None
+) -> Tensor:
+    """All that follows the normalisation."""
+    if residual is not None:
+        z = zero_masked(z + residual, mask)
+    return zero_masked(activate(z, activation), mask)

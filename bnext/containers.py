@@ -4,9 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from ._private import has_hooks
-from .activations import Activation, as_module, describe
-from .formula import zero_masked
+from ._torch.modules import has_hooks
+from .activations import Activation, as_module, describe, zero_masked
 from .modules import BatchNorm2d, SyncBatchNorm
 
 _FUSING_FORWARDS = (BatchNorm2d.forward, SyncBatchNorm.forward)

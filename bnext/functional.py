@@ -1,11 +1,15 @@
 """Batch norm as a function."""
 
+import inspect
+from typing import Any
+
 from torch import Tensor
 from torch.fx import Proxy
 
-from . import scripted
-from .activations import Activation, portable
-from .routing import normalize
+from . import dispatch
+from .activations import Activation, portable, resolve
+from .call import Call
+from .routes import kernels, standard
 
 
 def batch_norm(
@@ -30,11 +34,28 @@ def batch_norm(
     mask: bool, the input's shape without the channel axis. Positions where it is False count in no
         statistic, and get zero output and zero gradient.
     """
-    arguments = input, running_mean, running_var, weight, bias, training, momentum, eps
     if type(input) is not Tensor and isinstance(input, Proxy):
+        arguments = input, running_mean, running_var, weight, bias, training, momentum, eps
         options = {"activation": portable(activation), "residual": residual, "mask": mask}
         return input.tracer.create_proxy("call_function", batch_norm, arguments, options)
-    return normalize(*arguments, activation, residual, mask, None, None)
+    return dispatch.run(
+        Call(
+            input, weight, bias, residual, mask, running_mean, running_var, None,
+            training, momentum, eps, resolve(activation), None,
+        )
+    )  # fmt: skip
 
 
-batch_norm.__prepare_scriptable__ = lambda: scripted.batch_norm  # type: ignore[attr-defined]
+batch_norm.__prepare_scriptable__ = lambda: standard.scripted  # type: ignore[attr-defined]
+_ARGUMENTS = tuple(inspect.signature(batch_norm).parameters)
+
+
+class BatchNormFunction(kernels.BatchNormFunction):
+    """The autograd function under bnext's layers and `bnext.batch_norm`.
+
+    `apply` takes the arguments of `bnext.batch_norm`, in order and by position.
+    """
+
+    @classmethod
+    def apply(cls, *arguments: Any) -> Tensor:
+        return batch_norm(**dict(zip(_ARGUMENTS[: len(arguments)], arguments, strict=True)))

@@ -1,7 +1,14 @@
 """The memory order in which stock batch norm returns its output, so that a later `.view` works."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether x has that memory format, which torch has for ranks 4 and 5."""
+    return x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()
 
 
 def resembles_channels_last(x: Tensor) -> bool:
@@ -24,8 +31,6 @@ def _reaches_cudnn(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> boo
         return False
     if x.dtype == torch.float16 and weight.dtype != torch.float32:
         return False
-    if torch.jit.is_scripting():
-        return True
     return torch.backends.cudnn.enabled
 
 
@@ -33,21 +38,17 @@ def becomes_contiguous(x: Tensor, weight: Tensor | None, bias: Tensor | None) ->
     """Whether the output is contiguous. Otherwise it keeps the order of x's axes."""
     if x.is_cuda and not _reaches_cudnn(x, weight, bias):
         return False
-    if (x.dim() == 4 or x.dim() == 5) and x.movedim(1, -1).is_contiguous():
+    if is_channels_last(x):
         return x.is_contiguous()
     return not resembles_channels_last(x)
 
 
-def empty_output(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def empty_output(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, strides: Sequence[int] | None = None
+) -> Tensor:
     """Allocate y, or the gradient of x."""
+    if strides is not None:
+        return x.new_empty_strided(x.shape, strides)
     if becomes_contiguous(x, weight, bias):
         return torch.empty_like(x, memory_format=torch.contiguous_format)
     return torch.empty_like(x)
-
-
-def is_standard(x: Tensor) -> bool:
-    """Whether x is contiguous or channels-last, so that the output has its order on any device."""
-    if x.is_contiguous():
-        return True
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    return x.dim() in formats and x.is_contiguous(memory_format=formats[x.dim()])

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.jit import is_scripting
-from torch.nn import Module
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from . import _private, scripted
-from .activations import Activation, portable
-from .routing import normalize
+from ._torch import compiler, state
+from ._torch.modules import LeafUnderFx
+from .activations import Activation, portable, resolve
+from .call import IDENTITY, Call, values_per_channel
+from .dispatch import run
+from .routes import standard
 from .sync import Gather, PollingGather, count_ranks
-
-_usual_call = Module._wrapped_call_impl
 
 
 def run_layer(
@@ -44,9 +44,12 @@ def run_layer(
         mean = variance = counter = None
     elif counter is None and momentum is None:
         momentum = 0.0
-    return normalize(
-        x, mean, variance, weight, bias, batch_stats, momentum, layer.eps, activation, residual,
-        mask, counter, gather,
+    fusion = IDENTITY if activation is None else resolve(activation)
+    return run(
+        Call(
+            x, weight, bias, residual, mask, mean, variance, counter,
+            batch_stats, momentum, layer.eps, fusion, gather,
+        )
     )  # fmt: skip
 
 
@@ -86,7 +89,7 @@ def _exchange(
         )
     )
     gather = PollingGather(group, ranks, needs_backward) if x.is_cpu else Gather(group, ranks)
-    if needs_backward or not recorded or not x.is_floating_point() or _private.is_transformed():
+    if needs_backward or not recorded or not x.is_floating_point() or state.is_transformed():
         return run_layer(layer, x, activation, residual, mask, gather)
     # This rank needs no gradient, but another may, and would wait for this one in backward.
     y = run_layer(layer, x.detach().requires_grad_(), activation, residual, mask, gather)
@@ -95,22 +98,10 @@ def _exchange(
     return y
 
 
-_exchange_uncompiled = _private.uncompiled(_exchange)
+_exchange_uncompiled = compiler.uncompiled(_exchange)
 
 
-class _LeafUnderFx:
-    """A `_call_impl` that torch.fx records as one node, so that no mode or hook is traced in.
-
-    A tracer replaces `Module.__call__` while it runs. At other times this is torch's own method,
-    which costs an eager call less than a wrapper would, and which Dynamo knows it may skip.
-    """
-
-    def __get__(self, layer: Any, owner: Any) -> Any:
-        holder = owner if layer is None else layer
-        return holder._call_as_usual if Module.__call__ is _usual_call else holder._call_as_leaf
-
-
-class _Layer(_BatchNorm):
+class _Layer(_BatchNorm, LeafUnderFx):
     """What bnext's layers share."""
 
     def __init__(
@@ -151,16 +142,23 @@ class _Layer(_BatchNorm):
     def _scripted_forward(
         self, x: Tensor, activation: str | None, residual: Tensor | None, mask: Tensor | None
     ) -> Tensor:
-        if self.training:
-            self._check_input_dim(x)
         tracks = not self.training or self.track_running_stats
         mean = self.running_mean if tracks else None
         variance = self.running_var if tracks else None
-        y = scripted.normalize(
+        momentum, counter = self.momentum, self.num_batches_tracked
+        share = 0.0 if momentum is None else momentum
+        counts = False
+        if self.training:
+            self._check_input_dim(x)
+            counts = tracks and (values_per_channel(x) if mask is None else int(mask.sum())) > 1
+        if counts and counter is not None and momentum is None:
+            share = 1 / (float(counter) + 1)
+        y = standard.scripted(
             x, mean, variance, self.weight, self.bias, self.training or mean is None,
-            self.momentum, self.eps, activation, residual, mask,
-            self.num_batches_tracked if self.training and tracks else None,
+            share, self.eps, activation, residual, mask,
         )  # fmt: skip
+        if counts and counter is not None:
+            counter.add_(1)
         self._check_input_dim(y)  # a second use of x would keep freezing from folding the layer
         return y
 
@@ -172,9 +170,6 @@ class _Layer(_BatchNorm):
         kwargs = {name: portable(each) for name, each in kwargs.items()}
         tracer: Any = x.tracer
         return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
-
-    _call_as_usual = Module._call_impl
-    _call_impl = _LeafUnderFx()  # type: ignore[assignment]
 
 
 class BatchNorm1d(_Layer, nn.BatchNorm1d):

@@ -6,9 +6,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _private
-from .formula import Moments
-
 
 class Gather:
     """The exchanges of one call of a layer: one forward, and one in each backward pass."""
@@ -25,28 +22,13 @@ class Gather:
         all_gather(joined.view(-1), local.view(-1), self.group)
         return joined
 
-    def join(self, local: Moments) -> Moments:
-        """The moments of all ranks' values, differentiable to any order."""
-        # The kernels send other fields in the same shape. A negative count tells the two apart.
-        marked = (-1 - local.values).expand_as(local.pivot)
-        fields = torch.stack((marked, local.pivot, local.offset, local.variance))
-        marks, pivots, offsets, variances = _Stack.apply(fields, self).unbind(1)
-        counts, pivots = -1 - marks.detach(), pivots.detach()
-        _private.assert_on_device(
-            (counts >= 0).all(),
-            "this rank runs SyncBatchNorm through torch while another runs bnext's kernels. "
-            "Give every rank a build with kernels for its device, and the same kind of input.",
-        )
-        count = counts.sum(0)
-        shares = counts / count.clamp(min=1)
-        pivot = (shares * pivots).sum(0)
-        means = torch.where(counts > 0, pivots - pivot + offsets, 0)
-        offset = (shares * means).sum(0)
-        drifts = means - offset
-        # Any sum that rounding leaves them would reach the weight's gradient, times the count.
-        drifts = drifts - (shares * drifts).sum(0)
-        variance = (shares * (variances + drifts.square())).sum(0)
-        return Moments(count.amax(), pivot, offset, variance, drifts[dist.get_rank(self.group)])
+    @property
+    def rank(self) -> int:
+        return dist.get_rank(self.group)
+
+    def differentiably(self, local: Tensor) -> Tensor:
+        """The same, differentiable to any order."""
+        return _Stack.apply(local, self)
 
 
 class _Stack(torch.autograd.Function):
@@ -60,8 +42,7 @@ class _Stack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        own = dist.get_rank(ctx.gather.group)
-        return _Stack.apply(grad, ctx.gather)[:, own].sum(0), None
+        return _Stack.apply(grad, ctx.gather)[:, ctx.gather.rank].sum(0), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]

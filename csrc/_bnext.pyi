@@ -1,15 +1,21 @@
 """The compiled module. Private to bnext: it changes with the Python code that calls it."""
 
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Literal, Protocol
 
 from torch import Tensor
+
+from bnext.call import Call, Needs, Saved
 
 INTERFACE: int
 """Changes whenever this file does, so that a stale build is noticed at import."""
 
+CALL: tuple[str, ...]
+SAVED: tuple[str, ...]
+"""The fields of `Call` and `Saved`, in the order in which C++ reads them."""
+
 ACTIVATIONS: tuple[str, ...]
-"""Names by activation code. Code 0, "identity", is no activation."""
+"""The names that a `Fusion` may have."""
 
 STATS: tuple[str, ...]
 """The rows of `stats`: mean_hi, scale, shift, mean_lo, inv_std, count.
@@ -26,86 +32,53 @@ class Refused(RuntimeError):
 class Unavailable(RuntimeError):
     """This build has no kernels for the input's device; the message says why. Nothing changed."""
 
-def connect(
-    empty_output: Callable[[Tensor, Tensor | None, Tensor | None], Tensor],
-    shares_device: Callable[[], bool],
-    empty_on_cpu: Callable[..., Tensor] | None,
-    empty_on_cuda: Callable[..., Tensor] | None,
-    current_card: Callable[[], int],
-    fills_new_tensors: Callable[[], bool],
-) -> None:
-    """Supply what needs torch's Python state. Call it once, before anything else.
+class Host(Protocol):
+    """What needs torch's Python state. bnext/_native.py describes each."""
 
-    empty_output(x, weight, bias) allocates y or dx, dense, for an x that is neither contiguous nor
-    channels-last. shares_device() says whether collectives may be running beside our CUDA kernels.
+    empty_output: Callable[..., Tensor]
+    shares_device: Callable[[], bool]
+    is_profiling: Callable[[], bool]
+    label: Callable[[str, str, bool], object]
+    empty_on_cpu: Callable[..., Tensor] | None
+    empty_on_cuda: Callable[..., Tensor] | None
+    current_card: Callable[[], int]
+    fills_new_tensors: Callable[[], bool]
 
-    empty_on_cpu and empty_on_cuda take (sizes, strides, dtype), and allocate without the
-    dispatcher, the latter on current_card(). They are passed over while fills_new_tensors() holds.
-    """
+def connect(host: Host, /) -> None:
+    """Call it once, before anything else."""
 
 def forward(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    mask: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    counter: Tensor | None,
-    batch_stats: bool,
-    momentum: float | None,
-    eps: float,
-    activation: int,
-    activation_parameter: float,
-    keep: int,
-    gather: Callable[[Tensor], Tensor] | None,
-    into_y: Tensor | None = None,
-    /,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    call: Call, saves: bool, gated: bool, strides: Sequence[int] | None, /
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return (y, stats, gates). Tensors may have any strides, and x may be empty.
 
-    With batch_stats, the running statistics are updated and `counter` (int64, one element) goes up
-    by one, where they are given; a batch of under two values changes neither. momentum=None takes
-    the cumulative average, which needs `counter`. Without batch_stats they are only read.
+    With batch_stats, the running statistics are updated and the counter (int64, one element) goes
+    up by one, where they are given; a batch of under two values changes neither.
 
-    keep=0 returns y alone. keep=1 adds `stats`, (len(STATS), C) in float32, or float64 for float64
-    input. keep=2 also adds `gates` when relu or relu6 follows a residual: the slope of each
-    element as one bit, in an order that only `backward` knows.
+    `stats` is None unless `saves`. It is (len(STATS), C), in float64 for float64 input and else in
+    float32. `gates` is None unless `gated`, which is for relu and relu6: it holds each element's
+    slope as one bit, in an order that depends on y's strides and that only `backward` knows.
+
+    y has `strides`, which must be dense, or without them stock's.
 
     gather(local) takes this rank's (fields, C) partial and returns every rank's, (ranks, fields,
     C). It is called exactly once with batch_stats, before anything is changed.
-
-    into_y becomes y in place of a new tensor. It has y's strides, and overlaps no other argument.
     """
 
-def backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    mask: Tensor | None,
-    stats: Tensor,
-    gates: Tensor | None,
-    batch_stats: bool,
-    activation: int,
-    activation_parameter: float,
-    need_x: bool,
-    need_weight: bool,
-    need_bias: bool,
-    need_residual: bool,
-    gather: Callable[[Tensor], Tensor] | None,
-    into_x: Tensor | None = None,
-    into_residual: Tensor | None = None,
-    /,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+def statistics(call: Call, /) -> Tensor:
+    """`forward` without its map: it updates the buffers, and returns `stats`."""
+
+def apply(saved: Saved, gated: bool, /) -> tuple[Tensor, Tensor | None]:
+    """`forward`'s map alone: (y, gates) from `stats`, with the bits that `forward` gave."""
+
+def backward(saved: Saved, grad: Tensor, needs: Needs, /) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of (x, weight, bias, residual), None for those not needed.
 
-    The values of weight and bias are not read: they give their gradients' dtype. `residual` is
-    needed only under an activation without `gates`. With no activation and no mask, the residual's
-    gradient is `grad` itself. gather is called exactly once with batch_stats, whatever is needed;
-    the gradients of weight and bias are this rank's own. into_x and into_residual are to their
-    gradients what into_y is to y.
+    The values of weight and bias are not read: they give their gradients' dtype. Only an
+    activation without gates needs the residual. x may be None unless that, batch statistics or the
+    weight's gradient needs it. With no activation and no mask, the residual's gradient is `grad`
+    itself. gather is called exactly once with batch_stats, whatever is needed; the gradients of
+    weight and bias are this rank's own.
     """
 
 def gate_bytes(like: Tensor, outer: int, channels: int, inner: int, /) -> int:

@@ -18,23 +18,8 @@ constexpr double largest_finite(DType dtype) {
                                : 3.3895313892515355e38;
 }
 
-// The order is that of the codes that Python passes.
-enum class ActivationKind : uint8_t {
-  identity,
-  relu,
-  relu6,
-  leaky_relu,
-  elu,
-  silu,
-  hardswish,
-  gelu,
-  gelu_tanh,
-  sigmoid,
-  tanh
-};
-inline constexpr const char* activation_names[] = {
-    "identity",  "relu", "relu6",     "leaky_relu", "elu", "silu",
-    "hardswish", "gelu", "gelu_tanh", "sigmoid",    "tanh"};
+// The back ends treat these specially. The list in math/activations.h has the further values.
+enum class ActivationKind : uint8_t { identity, relu, relu6 };
 
 struct Activation {
   ActivationKind kind;
@@ -103,15 +88,22 @@ struct Problem {
 };
 
 struct Forward : Problem {
-  void* y;
-  ChannelVector weight, bias;
-  ChannelVector running_mean, running_var;  // updated with batch_stats, read without
-  int64_t* counter;                         // optional: batches seen
-  bool cumulative;                          // momentum is 1 / (*counter + 1)
+  void* y;                     // null for the statistics alone
+  ChannelVector weight, bias;  // 1 and 0 where absent
+  ChannelVector running_mean,
+      running_var;   // updated with batch_stats, else read: 0 and 1 if absent
+  int64_t* counter;  // optional: batches seen
+  bool cumulative;   // momentum is 1 / (*counter + 1)
   double momentum, eps;
 
   constexpr bool reduces() const { return batch_stats && stage != Stage::apply; }
-  constexpr bool maps() const { return stage != Stage::reduce; }
+  constexpr bool maps() const { return stage != Stage::reduce && y; }
+  // Whether the running statistics depend on the counter's value.
+  constexpr bool reads_counter() const {
+    return counter && running_mean.data && stage != Stage::reduce &&
+           (cumulative || element_bytes(running_mean.dtype) == 2 ||
+            element_bytes(running_var.dtype) == 2);
+  }
 };
 
 // Every output is optional.

@@ -14,7 +14,8 @@ import pytest
 import torch
 from filelock import FileLock
 
-from bnext import _native, _private
+from bnext import _native
+from bnext._torch import memory
 
 INSTALLED = _native.kernels
 ROOT = Path(__file__).parent.parent
@@ -68,8 +69,9 @@ class Backend:
     def selected(self):
         with contextlib.ExitStack() as undo:
             with mock.patch.multiple(
-                _private,
-                ALLOCATORS=[poisoning(each) for each in _private.ALLOCATORS],
+                memory,
+                empty_on_cpu=poisoning(memory.empty_on_cpu),
+                empty_on_cuda=poisoning(memory.empty_on_cuda),
                 fills_new_tensors=lambda: False,
             ):
                 undo.callback(_native.use, _native.use(self.native))
@@ -83,6 +85,16 @@ class Backend:
             torch.use_deterministic_algorithms(True, warn_only=True)
             undo.callback(torch.use_deterministic_algorithms, False)
             yield self
+
+
+@contextlib.contextmanager
+def without_kernels():
+    """As on a device for which this build has no kernels, once bnext has found that out."""
+    _native.lacking.update([torch.device("cpu"), torch.device("cuda", 0)])
+    try:
+        yield
+    finally:
+        _native.lacking.clear()
 
 
 def load_emulator():

@@ -8,6 +8,7 @@ import torch
 from oracle import ACTIVATIONS, DIFFERENTIABLE, Call, assert_close, expected, per_channel
 
 import bnext
+from bnext.activations import resolve
 
 DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 NATIVE_LAYOUTS = ("planar", "channels_last")
@@ -169,6 +170,18 @@ def forward(call):
         activation=ACTIVATIONS[call.activation][0],
         residual=call.residual,
         mask=call.mask,
+    )
+
+
+def native_call(call, gather=None):
+    """The call as the compiled module takes it, with a counter."""
+    fields = {name: value for name, value in vars(call).items() if name in bnext.call.Call._fields}
+    return bnext.call.Call(
+        **fields,
+        counter=torch.tensor(0, device=call.x.device),
+        batch_stats=call.training,
+        fusion=resolve(ACTIVATIONS[call.activation][0]),
+        gather=gather,
     )
 
 

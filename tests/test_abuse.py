@@ -8,12 +8,14 @@ import math
 import pytest
 import torch
 from backends import BACKENDS
-from cases import DTYPES, NATIVE_LAYOUTS, Case, build, check_call, lay_out
+from cases import DTYPES, NATIVE_LAYOUTS, Case, build, check_call, lay_out, native_call
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 from bnext import _native
+from bnext.call import Call, Saved
+from bnext.routes.kernels import wants_gates
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 lengths = pytest.mark.parametrize(
@@ -81,6 +83,8 @@ OTHER_VALUES = [
     -1e300,
     "",
     [],
+    (0, 0, 0),
+    (-1, 5, 1),
 ]
 # What the binding may raise. Anything else, a SystemError for one, is a fault in it.
 ERRORS = (RuntimeError, TypeError, ValueError)
@@ -90,43 +94,60 @@ def spoil(fault, tensor):
     return TENSOR_FAULTS[fault](tensor.clone())
 
 
+ENTRY_POINTS = ("forward", "statistics", "apply", "backward")
+
+
 def valid_arguments(native, case, device):
-    """The arguments of `forward` and of `backward`."""
-    call = build(case, device)
-    inputs = [call.x, call.weight, call.bias, call.residual, call.mask]
-    state = [call.running_mean, call.running_var, torch.tensor(0, device=device)]
-    activation = [native.ACTIVATIONS.index(case.activation or "identity"), 0.0]
-    forward = [*inputs, *state, case.training, 0.1, 1e-5, *activation, 2, None]
-    _, *saved = native.forward(*forward)
-    needs = [True, True, True, case.residual]
-    backward = [call.grad, *inputs, *saved, case.training, *activation, *needs, None]
-    return {"forward": forward, "backward": backward}
+    """By name, all that the entry points take."""
+    built = build(case, device)
+    call = native_call(built)
+    gated = wants_gates(call)
+    y, stats, gates = native.forward(call, True, gated, None)
+    return {
+        **call._asdict(),
+        **call.fusion._asdict(),
+        "stats": stats,
+        "gates": gates,
+        "strides": y.stride() if gated else None,
+        "gated": gated,
+        "grad": built.grad,
+        "needs": (True, True, True, case.residual),
+    }
 
 
-def call_or_refuse(native, direction, valid, arguments, aliased=False):
-    state = valid["forward"][5:8]
+def call_or_refuse(native, entry_point, valid, changes, aliased=False):
+    state = [valid[name] for name in ("running_mean", "running_var", "counter")]
     before = [tensor.clone() for tensor in state]
+    given = valid | changes
+    given["fusion"] = changes.get("fusion", (given["activation"], given["parameter"]))
+    call = Call(*map(given.get, Call._fields))
+    saved = Saved(call, given["stats"], given["gates"], given["strides"])
+    arguments = {
+        "forward": (call, True, given["gated"], given["strides"]),
+        "statistics": (call,),
+        "apply": (saved, given["gated"]),
+        "backward": (saved, given["grad"], given["needs"]),
+    }
     try:
-        results = getattr(native, direction)(*arguments)
+        results = getattr(native, entry_point)(*arguments[entry_point])
     except ERRORS as error:
         if str(error).startswith("a race"):  # the emulator's report: a GPU would give some result
             assert aliased, error
             return
         assert all(map(torch.equal, state, before)), "a refused call changed the layer"
     else:
-        x = arguments[direction == "backward"]
-        assert results[0] is None or results[0].shape == x.shape
+        like = given["grad"] if call.x is None else call.x
+        assert entry_point == "statistics" or results[0] is None or results[0].shape == like.shape
 
 
 @pytest.mark.parametrize("fault", TENSOR_FAULTS)
 def test_each_tensor_spoilt_in_turn(backend, fault):
     case = Case((3, 4, 5), activation="relu", residual=True, mask="random")
     valid = valid_arguments(backend.native, case, backend.device)
-    for direction, arguments in valid.items():
-        for place, tensor in enumerate(arguments):
+    for entry_point in ENTRY_POINTS:
+        for name, tensor in valid.items():
             if torch.is_tensor(tensor):
-                spoilt = [*arguments[:place], spoil(fault, tensor), *arguments[place + 1 :]]
-                call_or_refuse(backend.native, direction, valid, spoilt)
+                call_or_refuse(backend.native, entry_point, valid, {name: spoil(fault, tensor)})
 
 
 @lengths
@@ -146,26 +167,24 @@ def test_malformed_calls(backend, examples):
     changes = st.sampled_from(["alias", "inside", "value"] * 10 + faults)
 
     @settings(max_examples=examples)
-    @given(cases, st.sampled_from(["forward", "backward"]), st.data())
-    def survives(case, direction, data):
+    @given(cases, st.sampled_from(ENTRY_POINTS), st.data())
+    def survives(case, entry_point, data):
         valid = valid_arguments(backend.native, case, backend.device)
-        arguments = list(valid[direction])
-        tensors = [each for each in arguments if torch.is_tensor(each)]
-        places = st.integers(0, len(arguments) - 1)
-        aliased = False
-        for place in data.draw(st.sets(places, min_size=1, max_size=3)):
+        tensors = [each for each in valid.values() if torch.is_tensor(each)]
+        changed, aliased = {}, False
+        for name in data.draw(st.sets(st.sampled_from(list(valid)), min_size=1, max_size=3)):
             # Another argument, a corner of one, a spoilt copy, or no tensor at all.
             other = tensors[data.draw(st.integers(0, len(tensors) - 1))]
-            own = arguments[place] if torch.is_tensor(arguments[place]) else other
+            own = valid[name] if torch.is_tensor(valid[name]) else other
             change = data.draw(changes)
             aliased |= change in ("alias", "inside")
             if change == "value":
-                arguments[place] = data.draw(st.sampled_from(OTHER_VALUES))
+                changed[name] = data.draw(st.sampled_from(OTHER_VALUES))
             elif change == "inside" and other.numel() >= own.numel():
-                arguments[place] = other.as_strided(own.shape, own.stride())
+                changed[name] = other.as_strided(own.shape, own.stride())
             else:
-                arguments[place] = spoil(change, own) if change in TENSOR_FAULTS else other
-        call_or_refuse(backend.native, direction, valid, arguments, aliased)
+                changed[name] = spoil(change, own) if change in TENSOR_FAULTS else other
+        call_or_refuse(backend.native, entry_point, valid, changed, aliased)
 
     survives()
 

@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import NATIVE_LAYOUTS, Case, build
+from cases import NATIVE_LAYOUTS, Case, build, native_call
 from oracle import assert_close, expected
+
+from bnext.call import Saved
+from bnext.routes.kernels import wants_gates
 
 
 class Paused(Exception):
@@ -43,25 +46,16 @@ class Rank:
         )
         self.native = native
         self.needs = (*needs, call.residual is not None)
-        self.counter = torch.tensor(0, device=call.x.device)
-        self.activation = (native.ACTIVATIONS.index(call.activation or "identity"), 0.0)
-
-    @property
-    def inputs(self):
-        call = self.call
-        return call.x, call.weight, call.bias, call.residual, call.mask
+        self.arguments = native_call(self.call)
+        self.counter = self.arguments.counter
 
     def forward(self, gather):
-        call = self.call
-        buffers = (call.running_mean, call.running_var, self.counter)
-        self.y, *self.saved = self.native.forward(
-            *self.inputs, *buffers, True, call.momentum, call.eps, *self.activation, 2, gather
-        )
+        call = self.arguments._replace(gather=gather)
+        self.y, *self.kept = self.native.forward(call, True, wants_gates(call), None)
 
     def backward(self, gather):
-        return self.native.backward(
-            self.call.grad, *self.inputs, *self.saved, True, *self.activation, *self.needs, gather
-        )
+        saved = Saved(self.arguments._replace(gather=gather), *self.kept, None)
+        return self.native.backward(saved, self.call.grad, self.needs)
 
 
 def split(native, call, sizes):

@@ -6,11 +6,12 @@ import math
 import resource
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from cases import UNDER_ASAN, Case, build, forward
+from cases import UNDER_ASAN, Case, build, forward, native_call
 from oracle import assert_close, expected
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -120,14 +121,13 @@ class FailingAllocation(TorchDispatchMode):
 def test_each_allocation_failing_in_turn_leaves_the_buffers(backend, layout):
     case = Case((9, 8, 200), layout=layout, residual=True, mask="random", mask_layout="reversed")
     call = build(case, backend.device)
-    inputs = [call.x, call.weight, call.bias, call.residual, call.mask]
-    state = [call.running_mean, call.running_var, torch.tensor(0, device=backend.device)]
+    call = native_call(replace(call, activation="relu"))
+    state = [call.running_mean, call.running_var, call.counter]
     before = [tensor.clone() for tensor in state]
-    relu = backend.native.ACTIVATIONS.index("relu")
     for successes in itertools.count():
         try:
             with FailingAllocation(successes):
-                backend.native.forward(*inputs, *state, True, 0.1, 1e-5, relu, 0.0, 2, None)
+                backend.native.forward(call, True, True, None)
             break
         except torch.OutOfMemoryError:
             assert all(map(torch.equal, state, before))

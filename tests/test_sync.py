@@ -4,13 +4,13 @@ import contextlib
 import copy
 import os
 import time
+from dataclasses import replace
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from backends import needs_gpu
+from backends import needs_gpu, without_kernels
 from oracle import Call, assert_close, expected
 from ranks import Ranks
 from test_sync_parallel import data_parallel
@@ -19,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import bnext
-from bnext import _native
 
 CHANNELS = 5
 
@@ -62,7 +61,7 @@ class Batch:
     def forward(self, x):
         return self.layer(x, self.joined.activation, self.residual, self.mask)
 
-    def check(self, forward=None):
+    def check(self, forward=None, updates=1):
         y = (self.forward if forward is None else forward)(self.x)
         y.backward(self.grad)
         assert_close(y, self.expected["y"][self.own], "y")
@@ -74,9 +73,13 @@ class Batch:
             for name, parameter in self.layer.named_parameters():
                 dist.all_reduce(parameter.grad, group=self.group)
                 assert_close(parameter.grad, self.expected[f"grad_{name}"], name)
+        state = self.expected
+        for _ in range(1, updates):
+            running = {name: state[name] for name in ("running_mean", "running_var")}
+            state = expected(replace(self.joined, **running))
         for name in ("running_mean", "running_var"):
-            assert_close(getattr(self.layer, name), self.expected[name], name)
-        assert self.layer.num_batches_tracked == 1
+            assert_close(getattr(self.layer, name), state[name], name)
+        assert self.layer.num_batches_tracked == updates
         assert_same_on_every_rank(self.layer, self.group)
 
 
@@ -85,11 +88,6 @@ def assert_same_on_every_rank(model, group=None):
         first = buffer.clone()
         dist.broadcast(first, group=group, group_src=0)
         assert torch.equal(buffer, first)
-
-
-def without_kernels():
-    _native.warned = True
-    return mock.patch.object(_native.kernels, "forward", side_effect=_native.Unavailable("none"))
 
 
 CASES = {
@@ -215,7 +213,7 @@ def wrapped(rank, wrapper):
     batch = Batch(rank, (2, 1, 0, 3), activation="relu")
     if wrapper == "compile":
         return batch.check(torch.compile(batch.forward, backend="aot_eager"))
-    batch.check(lambda x: checkpoint(batch.forward, x, use_reentrant=wrapper == "reentrant"))
+    batch.check(lambda x: checkpoint(batch.forward, x, use_reentrant=wrapper == "reentrant"), 2)
 
 
 @pytest.mark.parametrize("wrapper", ["checkpoint", "reentrant", "compile"])

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch.compiler import inline_only
 from ..modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
-from .eager import inline_only
 from .known import ALLOCATING, FUNCTIONS, IDENTITY, Activation, activation_of, is_watched
 
 LAYERS = (BatchNorm2d, BatchNorm1d, BatchNorm3d, SyncBatchNorm)

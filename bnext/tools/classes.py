@@ -10,10 +10,10 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
+from .._torch.compiler import inline_only
 from ..modules import BatchNorm2d, SyncBatchNorm
 from . import source
 from .chain import Chain, Conversion, finished
-from .eager import inline_only
 from .rewrite import Rewritten, rewrite
 from .rules import is_written_in, ruled_methods
 

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
-from ..activations import activate, default_parameter, resolve
-from ..containers import add_residual
-from ..formula import zero_masked
+from ..activations import add_and_activate
 from .conversion import require_module
 from .copying import independent_copy, off_limits
 from .dataflow import Dataflow
@@ -32,12 +30,7 @@ class Folded(nn.Module):
         residual: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
-        y = add_residual(input, residual)
-        if not torch.jit.is_scripting():
-            y = activate(y, *resolve(activation))
-        elif activation is not None:
-            y = activate(y, activation, default_parameter(activation))
-        return zero_masked(y, mask)
+        return add_and_activate(input, activation, residual, mask)
 
 
 def fold(model: Model, *example_inputs: Any, **example_kwargs: Any) -> Model:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .. import _private
+from .._torch.compiler import inline_only
+from .._torch.modules import has_hooks
+from ..activations import FUNCTIONS as FUNCTIONS
 from ..activations import describe
-from .eager import inline_only
 
 Activation = tuple[str, float]
 IDENTITY: Activation = ("identity", 1.0)
@@ -28,24 +28,6 @@ ALLOCATING = (
 
 def _always(name: str) -> Callable[..., Activation]:
     return lambda *_, **__: (name, 1.0)
-
-
-# Each maps a function's arguments, the input aside, to an activation.
-FUNCTIONS: dict[Callable[..., Any], Callable[..., Activation | None]] = {
-    F.relu: _always("relu"),
-    F.relu_: _always("relu"),
-    F.relu6: _always("relu6"),
-    F.silu: _always("silu"),
-    F.hardswish: _always("hardswish"),
-    F.sigmoid: _always("sigmoid"),
-    F.tanh: _always("tanh"),
-    F.leaky_relu: lambda negative_slope=0.01, inplace=False: ("leaky_relu", negative_slope),
-    F.elu: lambda alpha=1.0, inplace=False: ("elu", alpha),
-    F.gelu: lambda approximate="none": ("gelu_tanh" if approximate == "tanh" else "gelu", 1.0),
-    torch.relu: _always("relu"),
-    torch.sigmoid: lambda out=None: ("sigmoid", 1.0) if out is None else None,
-    torch.tanh: lambda out=None: ("tanh", 1.0) if out is None else None,
-}
 
 
 def _idle(rate: str) -> Callable[[Any], Activation | None]:
@@ -87,7 +69,7 @@ def activation_of(module: nn.Module) -> Activation | None:
 def is_watched(module: nn.Module) -> bool:
     """Whether calling the module does more than run its class's `forward`."""
     state = module.__dict__
-    return "forward" in state or "_compiled_call_impl" in state or _private.has_hooks(module)
+    return "forward" in state or "_compiled_call_impl" in state or has_hooks(module)
 
 
 inline_only(activation_of, is_watched, callees_too=True)

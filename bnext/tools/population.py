@@ -5,50 +5,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import dispatch
+from ..moments import Moments, merge
 from ..sync import Gather, count_ranks
 
 
 class Population:
-    """`table` holds, per channel and in float64, the count, the mean and the squared deviations."""
+    """`table` holds the fields of `Moments`, per channel and in float64."""
 
     def __init__(self, like: Tensor) -> None:
         device = "cpu" if like.device.type == "mps" else like.device  # MPS has no float64
-        self.table = torch.zeros(3, like.numel(), dtype=torch.float64, device=device)
+        self.table = torch.zeros(4, like.numel(), dtype=torch.float64, device=device)
 
     def observe(self, x: Tensor, mask: Tensor | None = None) -> None:
-        if not x.numel():
-            return
-        axes = [0, *range(2, x.dim())]
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        count = torch.tensor(x.numel() // x.size(1))
-        if mask is not None:
-            count, invalid = mask.sum(), ~mask.unsqueeze(1)
-            x = x.masked_fill(invalid, 0)
-        divisor = count.clamp(min=1)
-        # Deviations from a rounded mean are small, and their own mean makes up for the rounding.
-        pivot = x.sum(axes, keepdim=True, dtype=dtype) / divisor
-        deviations = x - pivot
-        if mask is not None:
-            deviations.masked_fill_(invalid, 0)
-        sums = torch.stack((pivot.flatten(), deviations.sum(axes), deviations.square_().sum(axes)))
-        pivot, total, squares = sums.to(self.table.device).double()
-        offset = total / divisor
-        self.merge(count, pivot + offset, (squares - total * offset).clamp(min=0))
-
-    def merge(self, count: Tensor, mean: Tensor, squares: Tensor) -> None:
-        own_count, own_mean, own_squares = self.table
-        share = count / (own_count + count).clamp(min=1)
-        gap = mean - own_mean
-        own_squares += squares + gap.square() * own_count * share
-        own_mean += gap * share
-        own_count += count
+        if x.numel():
+            batch = _table(dispatch.batch_moments(x, mask)).to(self.table.device).double()
+            self.merge(torch.stack((self.table, batch)))
 
     def join(self, group: Any) -> None:
         """Take in the other ranks' populations, in rank order, so that all get the same bits."""
-        tables = Gather(group, count_ranks(group))(self.table)
-        self.table = torch.zeros_like(self.table)
-        for table in tables:
-            self.merge(*table)
+        self.merge(Gather(group, count_ranks(group))(self.table))
+
+    def merge(self, tables: Tensor) -> None:
+        """Become the union of these populations."""
+        self.table = _table(merge(Moments(*tables.unbind(1)))[0])
 
     @property
     def count(self) -> int:
@@ -56,8 +36,12 @@ class Population:
 
     def statistics(self) -> tuple[Tensor, Tensor]:
         """The mean and the unbiased variance."""
-        count, mean, squares = self.table
-        return mean, squares / (count - 1)
+        count, pivot, offset, variance = self.table
+        return pivot + offset, variance * count / (count - 1)
+
+
+def _table(moments: Moments) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(*moments))
 
 
 def pooled(populations: list[Population], buffers: list[Tensor]) -> list[Population]:
@@ -82,6 +66,6 @@ def pooled(populations: list[Population], buffers: list[Tensor]) -> list[Populat
     choices = columns.split([len(buffer) for buffer in buffers])
     for population, chosen in zip(populations, choices, strict=True):
         joined = part(chosen)
-        joined.merge(*population.table.cpu())
+        joined.merge(torch.stack((joined.table, population.table.cpu())))
         whole[:, chosen] = joined.table
     return [part(chosen) for chosen in choices]

@@ -12,24 +12,9 @@ namespace {
 constexpr int64_t elements_worth_the_gil = 1 << 15;
 
 // Through torch, which restores the previous device without creating a context on it.
-class CurrentDevice {
- public:
-  explicit CurrentDevice(int index) {
-    if (cuda::current_device() == index) return;
-    guard_ = torch().cuda_device(index);
-    guard_.attr("__enter__")();
-  }
-  ~CurrentDevice() {
-    if (!guard_) return;
-    PyObject* result =
-        PyObject_CallMethod(guard_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None);
-    if (!result) PyErr_WriteUnraisable(guard_.ptr());
-    Py_XDECREF(result);
-  }
-
- private:
-  py::object guard_;
-};
+Within on_card(int index) {
+  return Within(cuda::current_device() == index ? py::object() : torch().cuda_device(index));
+}
 
 class TorchContext final : public cuda::Context {
  public:
@@ -47,7 +32,7 @@ class TorchContext final : public cuda::Context {
     return workspace_.data();
   }
 
-  bool shares_device() override { return torch().shares_device().cast<bool>(); }
+  bool shares_device() override { return is_true(torch().shares_device); }
 
  private:
   const Tensor& x_;
@@ -65,7 +50,7 @@ int thread_count() {
 Device::Device(const Tensor& x) : x_(x) {
   is_cuda_ = x.device().type == (cuda::is_emulated() ? dlpack::cpu : dlpack::cuda);
   if (is_cuda_) {
-    const CurrentDevice current(x.device().index);
+    const Within card = on_card(x.device().index);
     cuda::require_kernels(x.device().index);
   } else if (x.device().type != dlpack::cpu) {
     throw cuda::Unavailable("bnext has kernels for CPUs and NVIDIA GPUs only");
@@ -87,7 +72,7 @@ template <class Task>
 void Device::run(const Task& problem) const {
   if (problem.shape.channels == 0) return;
   if (is_cuda_) {
-    const CurrentDevice current(x_.device().index);
+    const Within card = on_card(x_.device().index);
     TorchContext context(x_);
     cuda::run(problem, context);
     return;

@@ -19,6 +19,7 @@ std::vector<int> axes_outermost_first(const Tensor& tensor) {
 }
 
 bool is_dense(const Tensor& tensor) {
+  if (tensor.elements() == 0) return true;
   int64_t span = tensor.elements();
   for (const int axis : axes_outermost_first(tensor)) {
     span /= tensor.size(axis);
@@ -27,13 +28,12 @@ bool is_dense(const Tensor& tensor) {
   return true;
 }
 
-// At any rank, where torch's memory format has only 4 and 5.
-bool has_channels_last(const Tensor& tensor) {
-  int64_t span = 1;
-  for (int i = 0; i < tensor.rank(); ++i) {
-    const int axis = i == 0 ? 1 : i == tensor.rank() - 1 ? 0 : tensor.rank() - i;
-    if (tensor.size(axis) != 1 && tensor.stride(axis) != span) return false;
-    span *= tensor.size(axis);
+bool has_strides(const Tensor& tensor, py::handle strides) {
+  require(PySequence_Check(strides.ptr()) && py::len(strides) == size_t(tensor.rank()),
+          "the strides have the wrong length");
+  int axis = 0;
+  for (const py::handle stride : strides) {
+    if (tensor.stride(axis++) != stride.cast<int64_t>()) return false;
   }
   return true;
 }
@@ -51,12 +51,13 @@ Shape shape_of(const Tensor& dense) {
 
 }  // namespace
 
-Layout::Layout(const Tensor& x, const Tensor& weight, const Tensor& bias) : model_(x) {
+Layout::Layout(const Tensor& x, py::handle weight, py::handle bias, py::handle strides)
+    : model_(x) {
   require(x && x.dtype(), "the input is not a floating-point tensor");
   require(x.rank() >= 2, "the input has no channel axis");
   dtype_ = *x.dtype();
-  if (!x.is_contiguous() && !x.is_channels_last()) {
-    model_ = Tensor::write(torch().empty_output(x.object(), weight.object(), bias.object()));
+  if (!x.is_standard() || !(strides.is_none() || has_strides(x, strides))) {
+    model_ = Tensor::write(torch().empty_output(x.object(), weight, bias, strides));
     model_is_spare_ = true;
     require(model_ && model_.has_sizes_of(x) && model_.dtype() == dtype_ &&
                 model_.device() == x.device() && is_dense(model_),
@@ -99,8 +100,8 @@ Tensor Layout::elements(const Tensor& tensor) {
 }
 
 void Layout::copy(const Tensor& from, const Tensor& to) const {
-  const bool to_planes = to.is_contiguous() && has_channels_last(from);
-  if (to_planes || (from.is_contiguous() && has_channels_last(to))) {
+  const bool to_planes = to.is_contiguous() && from.is_channels_last();
+  if (to_planes || (from.is_contiguous() && to.is_channels_last())) {
     const int64_t batch = from.size(0), channels = from.size(1);
     const int64_t positions = from.elements() / batch / channels;
     const Shape shape =
@@ -119,7 +120,7 @@ Tensor Layout::mask(const Tensor& mask) const {
   for (int axis = 0; axis < mask.rank(); ++axis) {
     require(mask.size(axis) == model_.size(axis ? axis + 1 : 0), "the mask has the wrong shape");
   }
-  if (mask.is_contiguous() && (model_.is_contiguous() || model_.is_channels_last())) return mask;
+  if (mask.is_contiguous() && model_.is_standard()) return mask;
   py::list order;
   for (const int axis : axes_outermost_first(model_)) {
     if (axis != 1) order.append(axis ? axis - 1 : 0);
@@ -129,10 +130,11 @@ Tensor Layout::mask(const Tensor& mask) const {
 
 ChannelVector Layout::channels(const Tensor& tensor) const {
   if (!tensor) return {};
-  require(tensor.has_sizes({shape_.channels}) && tensor.device() == model_.device() &&
+  require(tensor.elements() == shape_.channels && (tensor.rank() == 1 || tensor.is_contiguous()) &&
+              tensor.device() == model_.device() &&
               (tensor.dtype() == dtype_ || tensor.dtype() == DType::f32),
           "a parameter or buffer has the wrong shape, dtype or device");
-  return {tensor.data(), tensor.stride(0), *tensor.dtype()};
+  return {tensor.data(), tensor.rank() == 1 ? tensor.stride(0) : 1, *tensor.dtype()};
 }
 
 void* Layout::table(const Tensor& tensor, std::initializer_list<int64_t> sizes) const {

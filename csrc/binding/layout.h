@@ -7,8 +7,9 @@ namespace bnext {
 
 class Layout {
  public:
-  // Checks x. Allocates at once only if its strides are unusual.
-  Layout(const Tensor& x, const Tensor& weight, const Tensor& bias);
+  // Checks x. The output has `strides`, or if those are None the ones that stock would choose.
+  // Allocates at once only if x's are unusual, or differ.
+  Layout(const Tensor& x, py::handle weight, py::handle bias, py::handle strides);
 
   const Shape& shape() const { return shape_; }
   DType dtype() const { return dtype_; }

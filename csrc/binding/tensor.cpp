@@ -51,8 +51,7 @@ py::handle dtype_object(DType dtype) {
 
 }  // namespace
 
-void connect(py::object empty_output, py::object shares_device, py::object empty_on_cpu,
-             py::object empty_on_cuda, py::object current_card, py::object fills_new_tensors) {
+void connect(py::handle host) {
   const py::module_ module = py::module_::import("torch");
   connected = new Torch{find_exchange(module.attr("Tensor")),
                         module.attr("Tensor"),
@@ -63,12 +62,14 @@ void connect(py::object empty_output, py::object shares_device, py::object empty
                         module.attr("float16"),
                         module.attr("bfloat16"),
                         module.attr("uint8"),
-                        std::move(empty_output),
-                        std::move(shares_device),
-                        std::move(empty_on_cpu),
-                        std::move(empty_on_cuda),
-                        std::move(current_card),
-                        std::move(fills_new_tensors),
+                        host.attr("empty_output"),
+                        host.attr("shares_device"),
+                        host.attr("is_profiling"),
+                        host.attr("label"),
+                        host.attr("empty_on_cpu"),
+                        host.attr("empty_on_cuda"),
+                        host.attr("current_card"),
+                        host.attr("fills_new_tensors"),
                         interned("is_neg"),
                         interned("requires_grad"),
                         interned("new_empty"),
@@ -79,6 +80,22 @@ void connect(py::object empty_output, py::object shares_device, py::object empty
 const Torch& torch() {
   if (!connected) throw std::logic_error("import bnext before calling its compiled module");
   return *connected;
+}
+
+bool is_true(py::handle question) {
+  return owned(PyObject_CallNoArgs(question.ptr())).ptr() == Py_True;
+}
+
+Within::Within(py::object context) : context_(std::move(context)) {
+  if (context_) context_.attr("__enter__")();
+}
+
+Within::~Within() {
+  if (!context_) return;
+  PyObject* result =
+      PyObject_CallMethod(context_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None);
+  if (!result) PyErr_WriteUnraisable(context_.ptr());
+  Py_XDECREF(result);
 }
 
 Tensor Tensor::describe(py::handle object) {
@@ -165,9 +182,11 @@ bool Tensor::is_contiguous() const {
   return true;
 }
 
-// Torch has this memory format for ranks 4 and 5 only.
+bool Tensor::is_standard() const {
+  return is_contiguous() || ((rank() == 4 || rank() == 5) && is_channels_last());
+}
+
 bool Tensor::is_channels_last() const {
-  if (rank() != 4 && rank() != 5) return false;
   int64_t expected = 1;
   const auto comes_next = [&](int axis) {
     const bool fits = size(axis) == 1 || stride(axis) == expected;
@@ -181,7 +200,7 @@ bool Tensor::is_channels_last() const {
 
 // The function that allocates on this tensor's device without torch's dispatcher, or None.
 py::handle Tensor::direct_allocator() const {
-  if (owned(PyObject_CallNoArgs(torch().fills_new_tensors.ptr())).ptr() != Py_False) return Py_None;
+  if (is_true(torch().fills_new_tensors)) return Py_None;
   if (device().type == dlpack::cpu) return torch().empty_on_cpu;
   // Not the CUDA runtime's current device: torch puts off switching to one that has no context.
   const bool is_current =
@@ -192,7 +211,7 @@ py::handle Tensor::direct_allocator() const {
 
 // Python code can intercept an allocation, so the result is checked.
 Tensor Tensor::empty_like() const {
-  const bool keeps_strides = dtype() && elements() > 0 && (is_contiguous() || is_channels_last());
+  const bool keeps_strides = dtype() && elements() > 0 && is_standard();
   const py::handle direct = keeps_strides ? direct_allocator() : Py_None;
   const Tensor result =
       describe(direct.is_none()

@@ -26,13 +26,27 @@ inline void require(bool condition, const char* message) {
 struct Torch {
   const dlpack::Exchange* exchange;
   py::object tensor_class, empty_like, cuda_device, float32, float64, float16, bfloat16, uint8;
-  py::object empty_output, shares_device, empty_on_cpu, empty_on_cuda, current_card,
-      fills_new_tensors;
+  // The attributes of connect's `host`.
+  py::object empty_output, shares_device, is_profiling, label, empty_on_cpu, empty_on_cuda,
+      current_card, fills_new_tensors;
   py::object is_neg, requires_grad, new_empty, storage_offset, dtype_keyword;  // names, made once
 };
-void connect(py::object empty_output, py::object shares_device, py::object empty_on_cpu,
-             py::object empty_on_cuda, py::object current_card, py::object fills_new_tensors);
+void connect(py::handle host);
 const Torch& torch();
+
+// The answer of a Python function without arguments.
+bool is_true(py::handle question);
+
+// Python's `with context:`, for as long as it lives. An empty `context` does nothing.
+class Within {
+ public:
+  explicit Within(py::object context);
+  Within(const Within&) = delete;
+  ~Within();
+
+ private:
+  py::object context_;
+};
 
 // A tensor, or None.
 class Tensor {
@@ -59,7 +73,9 @@ class Tensor {
   bool has_sizes_of(const Tensor& other) const;
   bool has_sizes(std::initializer_list<int64_t> sizes) const;
   bool is_contiguous() const;
-  bool is_channels_last() const;
+  bool is_channels_last() const;  // at any rank from 2
+  // Contiguous, or channels-last at a rank for which torch has that memory format.
+  bool is_standard() const;
 
   // These allocate on this tensor's device.
   Tensor empty_like() const;

@@ -61,10 +61,8 @@ class BackwardJob {
         column.set(row_sums + 2, total.offsets);
       });
     }
-    use_totals(table);
-    if (!publishes) return;
-    read_sums(table, row_sums, problem_.own_partial, 0);
-    write_parameter_gradients(table);
+    read_sums(table, row_spare, problem_.own_partial, 0);
+    use_sums(table, row_spare, publishes);
   }
 
   bool recentre(const Table<Real>&) const { return false; }
@@ -76,8 +74,7 @@ class BackwardJob {
       }
       return;
     }
-    use_totals(table);
-    write_parameter_gradients(table);
+    use_sums(table, row_sums, true);
   }
 
  private:
@@ -101,23 +98,19 @@ class BackwardJob {
     }
   }
 
-  // Given the sums over the whole batch.
-  void use_totals(const Table<Real>& table) const {
-    if (!problem_.batch_stats) return;
-    table.for_each_column([](Column column) {
-      column.set(row_mean_lo, summed_mean_lo(get_stats(column), get_sums(column)));
-      const Correction<F> correction = make_correction(get_stats(column), get_sums(column));
-      column.set(row_slope, correction.slope);
-      column.set(row_intercept, correction.intercept);
+  // Given the sums over the whole batch, and this rank's from `own_row` on.
+  void use_sums(const Table<Real>& table, int own_row, bool publishes) const {
+    table.for_each_column([&](Column column) {
+      const Gradients<F> gradients = finalize_gradients(
+          problem_, get_stats(column), get_sums(column), get_sums(column, own_row));
+      column.set(row_slope, gradients.correction.slope);
+      column.set(row_intercept, gradients.correction.intercept);
+      column.set(row_spare, gradients.weight);
+      column.set(row_spare + 1, gradients.bias);
     });
-  }
-
-  void write_parameter_gradients(const Table<Real>& table) const {
-    table.for_each_column([](Column column) {
-      column.set(row_spare, weight_gradient(get_stats(column), get_sums(column)));
-    });
+    if (!publishes) return;
     table.write(row_spare, problem_.grad_weight);
-    table.write(row_sums, problem_.grad_bias);
+    table.write(row_spare + 1, problem_.grad_bias);
   }
 
   Pass make_pass(Operands operands, unsigned features) const {

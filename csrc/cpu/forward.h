@@ -22,8 +22,6 @@ class ForwardJob {
     if (problem.gates) operands.features |= with_gates;
     operands.output = problem.y;
     map = {forward_kernel(problem.dtype, operands), operands, affine_rows};
-    momentum_ = problem.cumulative && problem.counter ? cumulative_momentum(*problem.counter)
-                                                      : problem.momentum;
   }
 
   void prepare(const Table<Real>& table, bool publishes) const {
@@ -124,33 +122,28 @@ class ForwardJob {
 
   // From the centred moments in the table, or from the running statistics.
   void make_coefficients(const Table<Real>& table, bool publishes) const {
-    const Forward& problem = problem_;
-    const bool batch_stats = problem.batch_stats;
-    const bool updates =
-        publishes && batch_stats && (problem.running_mean.data || problem.running_var.data);
+    const Forward problem = problem_;  // a copy, which no store to the table can alias
+    const bool updates = publishes && problem.batch_stats && problem.running_mean.data;
     table.read(row_weight, problem.weight, 1);
     table.read(row_bias, problem.bias);
-    if (updates || !batch_stats) {
+    if (updates || !problem.batch_stats) {
       table.read(row_running_mean, problem.running_mean);
-      table.read(row_running_var, problem.running_var);
+      table.read(row_running_var, problem.running_var, 1);
     }
-    const F eps = splat<F>(problem.eps), momentum = splat<F>(momentum_);
-    const F largest = splat<F>(largest_running());
+    const int64_t batches_before = problem.reads_counter() ? *problem.counter : 0;
     table.for_each_column([&](Column column) {
-      F mean = column[row_running_mean], variance = column[row_running_var];
-      const Distribution<F> of = batch_stats ? batch_distribution(get_moments(column))
-                                             : running_distribution(mean, variance);
-      const Stats<F> stats = make_stats(of, column[row_weight], column[row_bias], eps);
+      State<F> state{column[row_weight], column[row_bias], column[row_running_mean],
+                     column[row_running_var]};
+      const Stats<F> stats =
+          finalize_statistics(problem, get_moments(column), state, updates, batches_before);
       column.set(row_mean_hi, stats.affine.mean_hi);
       column.set(row_scale, stats.affine.scale);
       column.set(row_shift, stats.affine.shift);
       column.set(row_mean_lo, stats.mean_lo);
       column.set(row_inv_std, stats.inv_std);
       column.set(row_count, stats.count);
-      if (!updates) return;
-      update_running(of, momentum, largest, mean, variance);
-      column.set(row_running_mean, mean);
-      column.set(row_running_var, variance);
+      column.set(row_running_mean, state.mean);
+      column.set(row_running_var, state.variance);
     });
     if (updates) {
       table.write(row_running_mean, problem.running_mean);
@@ -161,18 +154,9 @@ class ForwardJob {
     }
   }
 
-  double largest_running() const {
-    double largest = largest_finite(sizeof(Real) == 8 ? DType::f64 : DType::f32);
-    for (const ChannelVector* buffer : {&problem_.running_mean, &problem_.running_var}) {
-      if (buffer->data) largest = at_most(largest, largest_finite(buffer->dtype));
-    }
-    return largest;
-  }
-
   const Forward& problem_;
   const cpu::Layout& layout_;
   cpu::Census census_{};
-  double momentum_ = 0;
 };
 
 }  // namespace bnext::BNEXT_TARGET

@@ -3,7 +3,7 @@
 
 #include "cpu/schedule.h"
 // The formulas come after the vector primitives.
-#include "math/coefficients.h"
+#include "math/finalize.h"
 
 namespace bnext::BNEXT_TARGET {
 

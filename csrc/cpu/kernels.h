@@ -60,13 +60,6 @@ struct Operands {
   const uint8_t* valid;
 };
 
-// Whether the activation takes an exponential, and so more time than memory does.
-BNEXT_INLINE bool is_smooth(Activation activation) {
-  return !activation.is_clamp() && activation.kind != ActivationKind::identity &&
-         activation.kind != ActivationKind::leaky_relu &&
-         activation.kind != ActivationKind::hardswish;
-}
-
 inline constexpr int moment_sums = 2, gradient_sums = backward_partial_rows, most_sums = 3;
 
 using Kernel = void (*)(const Operands&, const Tile&);

@@ -12,6 +12,8 @@
 
 #include "cpu/team.h"
 #include "cpu/walker.h"
+// The formulas come after the vector primitives.
+#include "math/activations.h"
 
 namespace bnext::BNEXT_TARGET {
 

@@ -71,6 +71,7 @@ auto with_dtype(DType dtype, Use use) {
 }
 
 Variant simplest_variant(const Forward& problem) {
+  if (problem.gates && !problem.residual) return Variant::general;
   if (problem.activation.kind == ActivationKind::relu)
     return problem.residual ? Variant::add_relu : Variant::relu;
   const bool plain = problem.activation.kind == ActivationKind::identity && !problem.residual;
@@ -109,7 +110,7 @@ bool start(const Direction& problem, const Job& job, Launch launch, const Contex
 
 // The kernel's blocks read the counter at different times, while one of them adds to it.
 const int64_t* counter_to_copy(const Forward& problem) {
-  return problem.cumulative && problem.stage != Stage::reduce ? problem.counter : nullptr;
+  return problem.reads_counter() ? problem.counter : nullptr;
 }
 const int64_t* counter_to_copy(const Backward&) { return nullptr; }
 
@@ -148,7 +149,7 @@ template <class Direction>
 void plan_and_execute(const Direction& problem, Context& context) {
   if (!has_aligned_outputs(problem)) throw std::runtime_error("an output is misaligned");
   Job job = make_job(problem);
-  if (!job.reduces && !job.maps && problem.stage == Stage::whole) return;
+  if (job.backward && !job.reduces && !job.maps && problem.stage == Stage::whole) return;
   Plan plan = plan_for(job, context.device);
   // A grid that needs every SM would wait for the collective that it should overlap.
   if (plan.schedule == Schedule::grid && context.shares_device()) {

@@ -63,14 +63,15 @@ struct BackwardPass : Pass<dtype, variant, is_checked> {
       if (leads) Partials::write(total, problem.partials, channels, channel);
       return {};
     }
-    if (problem.batch_stats) stats.mean_lo = summed_mean_lo(stats, total);
+    const Partial own = leads && problem.own_partial
+                            ? Partials::read(problem.own_partial, channels, channel)
+                            : total;
+    const Gradients<Real> gradients = finalize_gradients(problem, stats, total, own);
     if (leads) {
-      const Partial own =
-          problem.own_partial ? Partials::read(problem.own_partial, channels, channel) : total;
-      Elements::write(problem.grad_weight, channel, weight_gradient(stats, own));
-      Elements::write(problem.grad_bias, channel, own.grad);
+      Elements::write(problem.grad_weight, channel, gradients.weight);
+      Elements::write(problem.grad_bias, channel, gradients.bias);
     }
-    return {stats.affine, make_correction(stats, total)};
+    return {stats.affine, gradients.correction};
   }
 
   BNEXT_DEVICE void map(const ForMap (&per_lane)[lanes], const Loaded& loaded) const {

@@ -80,25 +80,28 @@ struct ForwardPass : Pass<dtype, variant, is_checked> {
       if (leads) Column<Partial, Real>::write(total, problem.partials, channels, channel);
       return {};
     }
-    const Real mean = Elements::convert(problem.running_mean, read.running_mean, 0);
-    const Real variance = Elements::convert(problem.running_var, read.running_var, 1);
-    const Distribution<Real> distribution =
-        problem.batch_stats ? batch_distribution(total) : running_distribution(mean, variance);
+    State<Real> state{Elements::convert(problem.weight, read.weight, 1),
+                      Elements::convert(problem.bias, read.bias, 0),
+                      Elements::convert(problem.running_mean, read.running_mean, 0),
+                      Elements::convert(problem.running_var, read.running_var, 1)};
+    const bool counts = leads && problem.batch_stats && counts_as_batch(total.count);
+    const bool records = counts && problem.running_mean.data;
     const Stats<Real> stats =
-        make_stats(distribution, Elements::convert(problem.weight, read.weight, 1),
-                   Elements::convert(problem.bias, read.bias, 0), Real(problem.eps));
+        finalize_statistics(problem, total, state, records,
+                            records && problem.reads_counter() ? *launch.batches_before : 0);
     if (leads && problem.stats)
       Column<Stats<Real>, Real>::write(stats, problem.stats, channels, channel);
-    if (leads && problem.batch_stats && counts_as_batch(distribution.count)) {
-      if (problem.running_mean.data) update_buffers(channel, mean, variance, distribution);
-      if (problem.counter && channel == 0) add_one(problem.counter);
+    if (records) {
+      Elements::write(problem.running_mean, channel, state.mean);
+      Elements::write(problem.running_var, channel, state.variance);
     }
+    if (counts && problem.counter && channel == 0) add_one(problem.counter);
     return {stats.affine};
   }
 
   BNEXT_DEVICE void map(const ForMap (&per_lane)[lanes], const Loaded& loaded) const {
     Values z = Base::before_activation(sources(), loaded, per_lane);
-    if (sources().residual && problem.gates) {
+    if ((Base::has_options || Base::adds) && problem.gates) {
       const auto clamp = Base::clamp(problem.activation);
       uint32_t open = 0;
       BNEXT_UNROLL
@@ -110,16 +113,6 @@ struct ForwardPass : Pass<dtype, variant, is_checked> {
       for (int lane = 0; lane < lanes; ++lane) z[lane] = activation.value(z[lane]);
     });
     Base::store(problem.y, loaded, z, launch);
-  }
-
-  BNEXT_DEVICE void update_buffers(int64_t channel, Real mean, Real variance,
-                                   const Distribution<Real>& batch) const {
-    const double momentum =
-        problem.cumulative ? cumulative_momentum(*launch.batches_before) : problem.momentum;
-    update_running(batch, Real(momentum), Real(largest_finite(problem.running_var.dtype)), mean,
-                   variance);
-    Elements::write(problem.running_mean, channel, mean);
-    Elements::write(problem.running_var, channel, variance);
   }
 };
 

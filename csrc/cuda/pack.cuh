@@ -1,21 +1,13 @@
 // 16 bytes of elements, and their conversion to and from the compute type.
 #pragma once
 
-#include <string.h>
-
 #include "cuda/hardware.cuh"
 #include "cuda/tiling.h"
 #include "math/scalar.h"
 
 namespace bnext::cuda {
 
-template <class To, class From>
-BNEXT_DEVICE To same_bits(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
+using BNEXT_TARGET::same_bits;
 
 struct alignas(pack_bytes) Pack {
   uint32_t words[4];

@@ -3,7 +3,7 @@
 
 #include "cuda/ring.cuh"
 #include "math/activations.h"
-#include "math/coefficients.h"
+#include "math/finalize.h"
 
 namespace bnext::cuda {
 

@@ -207,21 +207,44 @@ struct Gelu {
   }
 };
 
+// Every activation after those that ActivationKind names: its name in Python, its functor, and
+// whether that takes an exponential.
+// clang-format off
+#define BNEXT_ACTIVATIONS(row)                        \
+  row(leaky_relu, LeakyRelu<Real>{parameter}, false)  \
+  row(elu, Elu<Real>{parameter}, true)                \
+  row(silu, Silu{}, true)                             \
+  row(hardswish, Hardswish{}, false)                  \
+  row(gelu, Gelu{}, true)                             \
+  row(gelu_tanh, GeluTanh{}, true)                    \
+  row(sigmoid, Sigmoid{}, true)                       \
+  row(tanh, Tanh{}, true)
+// clang-format on
+
+#define BNEXT_NAME(name, functor, smooth) #name,
+#define BNEXT_PLACE(name, functor, smooth) name,
+#define BNEXT_SMOOTH(name, functor, smooth) smooth,
+#define BNEXT_CASE(name, functor, smooth) \
+  case Listed::name: return use(functor);
+
+inline constexpr const char* activation_names[] = {"identity", "relu", "relu6",
+                                                   BNEXT_ACTIVATIONS(BNEXT_NAME)};
+enum class Listed : uint8_t { identity, relu, relu6, BNEXT_ACTIVATIONS(BNEXT_PLACE) };
+
+// Whether the activation takes more time than memory does.
+inline bool is_smooth(Activation activation) {
+  constexpr bool smooth[] = {false, false, false, BNEXT_ACTIVATIONS(BNEXT_SMOOTH)};
+  return smooth[int(activation.kind)];
+}
+
 // Calls `use` with the activation's functor. Real is the compute type's scalar.
 template <class Real, class Use>
 BNEXT_INLINE void with_activation(Activation activation, Use&& use) {
-  switch (activation.kind) {
-    case ActivationKind::identity: return use(Identity{});
-    case ActivationKind::relu:
-    case ActivationKind::relu6: return use(Clamp(activation.kind));
-    case ActivationKind::leaky_relu: return use(LeakyRelu<Real>{Real(activation.parameter)});
-    case ActivationKind::elu: return use(Elu<Real>{Real(activation.parameter)});
-    case ActivationKind::silu: return use(Silu{});
-    case ActivationKind::hardswish: return use(Hardswish{});
-    case ActivationKind::gelu: return use(Gelu{});
-    case ActivationKind::gelu_tanh: return use(GeluTanh{});
-    case ActivationKind::sigmoid: return use(Sigmoid{});
-    case ActivationKind::tanh: return use(Tanh{});
+  const Real parameter = Real(activation.parameter);
+  switch (Listed(activation.kind)) {
+    case Listed::identity: return use(Identity{});
+    case Listed::relu:
+    case Listed::relu6: return use(Clamp(activation.kind)); BNEXT_ACTIVATIONS(BNEXT_CASE)
   }
 }
 

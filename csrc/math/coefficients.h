@@ -57,30 +57,6 @@ BNEXT_INLINE Stats<F> make_stats(const Distribution<F>& of, F weight, F bias, F 
   return {{of.mean_hi, scale, mul_add(-of.mean_lo, scale, bias)}, of.mean_lo, inv_std, of.count};
 }
 
-template <class F>
-BNEXT_INLINE auto counts_as_batch(F count) {
-  return count >= splat<F>(2);
-}
-
-BNEXT_INLINE double cumulative_momentum(long long batches_before) {
-  return 1 / (double(batches_before) + 1);
-}
-
-// One overflowed batch must not spoil the running statistics for good, so a channel keeps them
-// unless the new ones stay within `largest`, the largest finite value of the buffers' dtype.
-template <class F>
-BNEXT_INLINE void update_running(const Distribution<F>& batch, F momentum, F largest, F& mean,
-                                 F& variance) {
-  const F one = splat<F>(1);
-  const F unbiased = batch.variance * (batch.count / (batch.count - one));
-  const F new_mean = mul_add(momentum, batch.mean_hi + batch.mean_lo, (one - momentum) * mean);
-  const F new_variance = mul_add(momentum, unbiased, (one - momentum) * variance);
-  const auto usable = counts_as_batch(batch.count) & (new_mean <= largest) &
-                      (-new_mean <= largest) & (new_variance <= largest);
-  mean = usable ? new_mean : mean;
-  variance = usable ? new_variance : variance;
-}
-
 // The gradient's mean multiplies any error in the mean of x by the count. Taking that mean from the
 // very offsets that were summed cancels it. `sums` must cover the whole batch.
 template <class F>

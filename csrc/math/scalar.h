@@ -5,6 +5,8 @@
 #pragma once
 
 #include <math.h>
+#include <stdint.h>
+#include <string.h>
 
 #include <type_traits>
 #include <utility>
@@ -40,6 +42,24 @@ template <class F>
 BNEXT_INLINE F splat(double value) {
   return Lane<F>(value) - F{};
 }
+
+template <class To, class From>
+BNEXT_INLINE To same_bits(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Unsigned integers with the lanes of F, whose lanes are floats.
+template <class F>
+struct WordsOf {
+  typedef uint32_t type __attribute__((vector_size(sizeof(F))));
+};
+template <>
+struct WordsOf<float> {
+  using type = uint32_t;
+};
 
 template <class F>
 using IfScalar = std::enable_if_t<std::is_floating_point_v<F>, F>;

@@ -1,11 +1,13 @@
-import re
 import uuid
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from backends import needs_gpu
+from cases import Case, build, native_call
 from functorch.compile import min_cut_rematerialization_partition
+from oracle import DIFFERENTIABLE
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import config as inductor_config
@@ -15,17 +17,12 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from twins import Packed, Padded, assert_same, images, randomise, sequences, step, twins
 
 import bnext
+from bnext.routes import library
 
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-
-
-@pytest.fixture(params=["ops", "formula"])
-def route(request, monkeypatch):
-    monkeypatch.setattr(bnext.compiled, "uses_kernels", request.param == "ops")
-    return request.param
 
 
 def traced(model, **options):
@@ -53,7 +50,7 @@ def operators(model, x):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_network_equals_stock(device, route, training):
+def test_network_equals_stock(device, training):
     ours, stock = twins(device, training)
     compiled = traced(ours)
     for _ in range(2):
@@ -61,19 +58,19 @@ def test_network_equals_stock(device, route, training):
         assert_same(step(ours, x, run=compiled), step(stock, x))
 
 
-def test_generated_code_equals_stock(device, route):
+def test_generated_code_equals_stock(device):
     ours, stock = layer_twins(device, momentum=None)
     compiled = torch.compile(ours, fullgraph=True)
     for _ in range(2):
         x = images(device).contiguous(memory_format=torch.channels_last)
         assert_same(step(ours, x, run=compiled), step(stock, x))
     recomputed = step(ours, x, run=lambda x: checkpoint(compiled, x, use_reentrant=False))
-    assert_same(recomputed, step(stock, x))
+    assert_same(recomputed, step(stock, x, run=partial(checkpoint, stock, use_reentrant=False)))
 
 
-def test_training_takes_the_chosen_route(device, route):
+def test_training_runs_on_the_kernels(device):
     ours, _ = layer_twins(device)
-    assert ("bnext.train" in operators(ours, images(device))) == (route == "ops")
+    assert "bnext.train" in operators(ours, images(device))
 
 
 def test_inference_is_the_operator_that_compilers_fold(device):
@@ -85,7 +82,7 @@ def test_inference_is_the_operator_that_compilers_fold(device):
     assert "batch_norm" in found and "bnext" not in found
 
 
-def test_dynamic_shapes_compile_once(device, route):
+def test_dynamic_shapes_compile_once(device):
     ours, stock = layer_twins(device)
     compiled = traced(ours, dynamic=True)
     x = images(device, 4, 7)
@@ -97,21 +94,36 @@ def test_dynamic_shapes_compile_once(device, route):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("inside", [True, False], ids=["inside", "around"])
-def test_checkpoint_updates_once_and_allows_a_second_call(device, route, reentrant, inside):
-    ours, stock = layer_twins(device, momentum=None)
-
+def test_checkpoint_updates_as_stock_and_allows_a_second_call(device, reentrant, inside):
     def checkpointed(block):
         return lambda x: checkpoint(block, x, use_reentrant=reentrant)
 
-    run = traced(checkpointed(ours)) if inside else checkpointed(traced(ours))
+    def twice(model):
+        run = traced(checkpointed(model)) if inside else checkpointed(traced(model))
+        return step(model, x, run=lambda x: run(x) + run(x * x))
+
     x = images(device)
-    assert_same(
-        step(ours, x, run=lambda x: run(x) + run(x * x)),
-        step(stock, x, run=lambda x: stock(x) + stock(x * x)),
-    )
+    assert_same(*map(twice, layer_twins(device)))
 
 
-def test_overflow_leaves_its_channel_alone(device, route):
+def test_backward_inside_a_compiled_step_around_a_broken_checkpoint(device):
+    def run(model):
+        def block(x):
+            y = model(x)
+            torch._dynamo.graph_break()
+            return torch.compiler.disable(model)(y).sin()
+
+        def whole(x):
+            checkpoint(block, x, use_reentrant=False).sum().backward()
+            return x * 1
+
+        return step(model, x, run=torch.compile(whole, backend="aot_eager"))
+
+    x = images(device)
+    assert_same(*map(run, layer_twins(device)))
+
+
+def test_overflow_leaves_its_channel_alone(device):
     ours, stock = layer_twins(device)
     before = ours.bn.running_var.clone()
     x = images(device)
@@ -123,7 +135,7 @@ def test_overflow_leaves_its_channel_alone(device, route):
     assert_same(ours.bn.running_var[::2], stock.bn.running_var[::2])
 
 
-def test_frozen_backward_uses_the_statistics_of_its_forward(device, route):
+def test_frozen_backward_uses_the_statistics_of_its_forward(device):
     ours, stock = layer_twins(device)
     compiled = traced(ours.eval())
 
@@ -138,7 +150,7 @@ def test_frozen_backward_uses_the_statistics_of_its_forward(device, route):
     assert_same(actual["gradients"], expected["gradients"])
 
 
-def test_mask(device, route):
+def test_mask(device):
     ours = Padded().to(device)
     stock = Packed(ours)
     x, mask = sequences(device)
@@ -177,24 +189,25 @@ def test_compiled_autograd_over_an_eager_forward(device):
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("batch_stats", [True, False])
 def test_operators_pass_opcheck(device, batch_stats, gated):
-    x = torch.randn(2, 5, 3, device=device).transpose(1, 2)
-    weight, bias, mean, variance = (torch.rand(3, device=device) for _ in range(4))
-    counter, mask = torch.tensor(0, device=device), torch.rand(2, 5, device=device) > 0.2
-    inputs = [x, weight, bias, torch.randn_like(x)]
-    running = (None, None) if batch_stats else (mean, variance)
-    order = torch.contiguous_format if gated else None
-    settings = bnext.activations.CODES["relu" if gated else "silu"], 1.0, order
-    torch.library.opcheck(torch.ops.bnext.forward, (*inputs, mask, *running, 1e-5, *settings, ""))
-    y, *kept = torch.ops.bnext.forward(*inputs, mask, *running, 1e-5, *settings, "")
-    arguments = y, *inputs, mask, *kept, batch_stats, *settings, True, batch_stats, True, True, ""
-    torch.library.opcheck(torch.ops.bnext.backward, arguments)
-    arguments = *inputs, mask, mean, variance, counter, None, 1e-5, *settings, ""
-    torch.library.opcheck(torch.ops.bnext.train, arguments)
-    torch.library.opcheck(torch.ops.bnext.is_first_pass, (x.device,))
-
-    x, weight, bias, residual = (each.clone().requires_grad_() for each in inputs)
-    options = batch_stats, None, 1e-5, "silu", 1.0, residual, mask, counter, "kernels"
-    torch.library.opcheck(torch.ops.bnext.batch_norm, (x, mean, variance, weight, bias, *options))
+    case = Case((2, 3, 5), layout="channels_last", training=batch_stats, residual=True)
+    built = build(replace(case, activation="relu" if gated else "silu"), device)
+    call = native_call(built)._replace(mask=torch.rand(2, 5, device=device) > 0.2)
+    pure = call._replace(counter=None)
+    if batch_stats:
+        pure = pure._replace(running_mean=None, running_var=None)
+    strides = built.x.stride() if gated else None
+    y, stats, gates = library.forward(pure, gated, strides)
+    leaves = {name: getattr(call, name).clone().requires_grad_() for name in DIFFERENTIABLE}
+    for name, call_given, *own in [
+        ("train", call, gated, strides),
+        ("forward", pure, gated, strides),
+        ("statistics", pure),
+        ("apply", pure, stats, gated, strides),
+        ("backward", pure, y, stats, gates, strides, (True, batch_stats, True, True)),
+        ("batch_norm", call._replace(**leaves)),
+    ]:
+        arguments = "", *own, *library.flatten(call_given)
+        torch.library.opcheck(getattr(torch.ops.bnext, name), arguments)
 
 
 def test_transform_inside_the_graph(device):
@@ -223,7 +236,7 @@ def test_hooks_and_module_compile(device):
     assert_same(step(ours, x), step(stock, x))
 
 
-def test_training_in_inference_mode(device, route):
+def test_training_in_inference_mode(device):
     ours, stock = layer_twins(device)
     with torch.inference_mode():
         x = images(device)
@@ -241,14 +254,7 @@ def test_freezing_folds_the_layer_into_its_convolution():
     assert torch._dynamo.utils.counters["inductor"]["binary_folding"] > 0
 
 
-def test_one_query_for_recomputation_per_graph(device, route):
-    ours, _ = twins(device)
-    found = operators(lambda x: checkpoint(ours, x, use_reentrant=False), images(device))
-    assert found.count("bnext.is_first_pass") == 1
-    assert "bnext.train" not in found
-
-
-def test_generated_code_is_one_direct_call_per_layer_and_direction(device):
+def test_generated_code_is_one_call_per_layer_and_direction(device):
     def chain(layers):
         def run(x):
             x = layers[0](x, x)
@@ -263,12 +269,9 @@ def test_generated_code_is_one_direct_call_per_layer_and_direction(device):
     x = images(device).contiguous(memory_format=torch.channels_last)
     actual, (forward, backward) = run_and_get_code(step, ours, x, run=compiled)
     assert_same(actual, step(stock, x, run=chain(stock)))
-    assert forward.count("bnext.train.default.direct(") == 3
-    assert backward.count("bnext.backward.default.direct(") == 3
+    assert forward.count("bnext.train.default(") == 3
+    assert backward.count("bnext.backward.default(") == 3
     assert "async_compile.cpp" not in forward and "async_compile.triton" not in forward
-    if device == "cpu":  # the wrapper lends the last call's dx a buffer that is no longer needed
-        lent = re.findall(r"backward.default.direct\(.*, (buf\d+), \w+\)", backward)[-1]
-        assert re.search(rf"{lent} = .*# reuse", backward)
 
 
 @pytest.mark.parametrize("shape", [(7, 3), (4, 3, 5), (3, 3, 5, 6), (2, 3, 2, 3, 4)], ids=str)
@@ -340,19 +343,8 @@ def test_disk_cache_is_not_reused_after_a_rebuild(device, monkeypatch):
     x = images(device).contiguous(memory_format=torch.channels_last)
     misses()
     assert misses() == 0
-    monkeypatch.setattr(bnext.ops, "REVISION", uuid.uuid4().hex)
+    monkeypatch.setattr(library, "REVISION", uuid.uuid4().hex)
     assert misses() == 2
-
-
-def test_kernels_write_into_a_given_output_only_if_it_fits(device):
-    x = images(device)
-    settings = None, None, None, None, None, None, 1e-5, 0, 1.0, None, ""
-    forward, into = partial(torch.ops.bnext.forward.default.direct, x, *settings), x * 0
-    assert forward(into)[0] is into
-    assert_same(into, forward()[0])
-    for wrong in (into[1:], into.float(), into.mT.contiguous().mT, into[:1].expand_as(x), 3):
-        with pytest.raises(bnext._native.Refused):
-            forward(wrong)
 
 
 def test_counter_that_the_kernels_cannot_write(device):
@@ -362,7 +354,7 @@ def test_counter_that_the_kernels_cannot_write(device):
 
 
 @needs_gpu
-def test_cuda_graphs(route):
+def test_cuda_graphs():
     torch._dynamo.utils.counters.clear()
     ours, stock = layer_twins("cuda", momentum=None)
     compiled = torch.compile(ours, fullgraph=True, mode="reduce-overhead")
@@ -382,7 +374,7 @@ def test_cuda_graphs_inside_a_checkpoint(reentrant):
         torch.compiler.cudagraph_mark_step_begin()
         x = images("cuda")
         actual = step(ours, x, run=lambda x: checkpoint(compiled, x, use_reentrant=reentrant))
-        assert_same(actual, step(stock, x))
+        assert_same(actual, step(stock, x, run=partial(checkpoint, stock, use_reentrant=reentrant)))
 
 
 def test_eager_after_the_recompile_limit(device):

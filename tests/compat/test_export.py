@@ -56,7 +56,7 @@ def test_artifact_equals_stock(device, export, training):
     ours, stock = twins(device, training, momentum=None)
     artifact = export(ours, images(device))
     assert "bnext" not in operators(artifact)
-    assert training or "batch_norm" in operators(artifact)
+    assert "batch_norm" in operators(artifact)
     for _ in range(3):  # TorchScript optimises after two runs
         x = images(device)
         assert_same_step(artifact, stock, x)

@@ -1,15 +1,12 @@
 """The routes through torch keep the kernels' promises."""
 
-import os
-import subprocess
-import sys
 import warnings
+from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
-from backends import needs_gpu
+from backends import needs_gpu, without_kernels
 from cases import DTYPES, Case, build, check_call, forward, run
 from oracle import assert_close, expected
 from torch import nn
@@ -17,28 +14,58 @@ from twins import assert_same, images, sequences, step, twins
 
 import bnext
 from bnext import _native
+from bnext.routes import standard
 
 
 @pytest.fixture
-def no_kernels(monkeypatch):
+def formula_only(monkeypatch):
+    monkeypatch.setattr(standard, "accepts", lambda call: False)
+    with without_kernels():
+        yield
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_missing_kernels_give_stock_results_and_one_warning(
+    device, monkeypatch, training, momentum
+):
     def unavailable(*_):
         raise _native.Unavailable("Install the kernels.")
 
     monkeypatch.setattr(_native.kernels, "forward", unavailable)
-    monkeypatch.setattr(_native, "warned", True)
-
-
-@pytest.mark.parametrize("training", [True, False])
-def test_missing_kernels_give_stock_results_and_one_warning(device, no_kernels, training):
-    _native.warned = False
-    ours, stock = twins(device, training)
+    ours, stock = twins(device, training, momentum=momentum)
     x = images(device)
-    with warnings.catch_warnings(record=True) as caught:
+    with without_kernels(), warnings.catch_warnings(record=True) as caught:
+        _native.lacking.clear()
         warnings.simplefilter("always")
         assert_same(step(ours, x), step(stock, x))
         with torch.no_grad():
             assert_same(ours(x), stock(x))
     assert ["Install the kernels" in str(each.message) for each in caught] == [True]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_without_kernels_a_step_runs_stocks_operators(device, training):
+    def operators(model):
+        with torch.profiler.profile() as profile:
+            model(x).sum().backward()
+        return Counter(each.name for each in profile.events() if each.name.startswith("aten::"))
+
+    ours, stock = twins(device, training, torch.bfloat16)
+    x = images(device, dtype=torch.bfloat16)
+    with without_kernels():
+        assert operators(ours) == operators(stock)
+
+
+@pytest.mark.parametrize("parameters", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("buffers", [torch.float32, torch.bfloat16], ids=str)
+def test_without_kernels_dtypes_may_be_mixed(device, parameters, buffers):
+    case = Case((9, 4, 5), torch.bfloat16, parameter_dtype=parameters, buffer_dtype=buffers)
+    call = build(case, device)
+    reference = expected(call)
+    with without_kernels():
+        for name, actual in run(call).items():
+            assert_close(actual, reference[name], name, torch.bfloat16)
 
 
 HARD_INPUTS = {
@@ -51,7 +78,7 @@ HARD_INPUTS = {
 
 @pytest.mark.parametrize("name", HARD_INPUTS)
 @pytest.mark.parametrize("masked", [False, True])
-def test_formula_is_accurate(device, no_kernels, name, masked):
+def test_formula_is_accurate(device, formula_only, name, masked):
     x = HARD_INPUTS[name](torch.randn(16, 2, 56, 56)).to(device, memory_format=torch.channels_last)
     mask = torch.ones_like(x[:, 0], dtype=torch.bool) if masked else None
     exact = x.double().contiguous()
@@ -62,7 +89,7 @@ def test_formula_is_accurate(device, no_kernels, name, masked):
 
 @pytest.mark.parametrize("mask", [None, "random"])
 @pytest.mark.parametrize("layout", ["planar", "channels_last"])
-def test_formula_under_a_gradient_with_a_large_mean(device, no_kernels, layout, mask):
+def test_formula_under_a_gradient_with_a_large_mean(device, formula_only, layout, mask):
     """The weight's gradient is exactly 0 under a constant gradient, such as that of y.sum()."""
     call = build(Case((32, 4, 56, 56), layout=layout, mask=mask), device)
     for grad in (torch.randn_like(call.x) + 30, *(torch.full_like(call.x, c) for c in (1, 0.37))):
@@ -79,7 +106,7 @@ def test_backward_with_a_graph_under_a_gradient_with_a_large_mean(device):
     )
 
 
-def test_formula_gives_no_finite_wrong_number(device, no_kernels):
+def test_formula_gives_no_finite_wrong_number(device, formula_only):
     layer = bnext.BatchNorm1d(1, device=device)
     y = layer(torch.tensor([[1e30], [-1e30]], device=device))
     assert (y.isnan() | (y.abs() == 1)).all()
@@ -87,7 +114,7 @@ def test_formula_gives_no_finite_wrong_number(device, no_kernels):
 
 
 @pytest.mark.parametrize("valid", [0, 1])
-def test_formula_with_under_two_valid_values(device, no_kernels, valid):
+def test_formula_with_under_two_valid_values(device, formula_only, valid):
     layer = bnext.BatchNorm1d(2, device=device)
     x = torch.randn(3, 2, device=device, requires_grad=True)
     y = layer(x, mask=torch.arange(3, device=device) < valid)
@@ -100,7 +127,7 @@ def test_formula_with_under_two_valid_values(device, no_kernels, valid):
     "order", [(0, 1, 2, 3), (0, 2, 3, 1), (3, 2, 1, 0), (0, 2, 1, 3), (0, 2, 1)]
 )
 @pytest.mark.parametrize("options", ["plain", "masked", "residual"])
-def test_formula_lays_out_as_stock(device, no_kernels, order, options):
+def test_formula_lays_out_as_stock(device, formula_only, order, options):
     shape = (2, 3, 4, 5)[: len(order)]
     x = torch.empty_permuted(shape, order, device=device).normal_()
     arguments = x, None, None, *torch.ones(2, 3, device=device), True
@@ -139,33 +166,9 @@ def test_function_applied_directly_is_routed():
     assert_same(*(torch.func.jvp(each, (x,), (x.cos(),)) for each in (direct, stock)))
 
 
-def test_results_stay_right_without_private_torch_calls():
-    """bnext is imported while torch lacks them. Torch needs them back for its own work."""
-    program = """
-import torch, torch._dynamo
-from unittest import mock
-names = '''_len_torch_dispatch_stack _is_torch_function_mode_enabled _current_graph_task_id
-    _get_dispatch_mode _are_functorch_transforms_active _has_storage _DisableFuncTorch'''.split()
-with mock.patch.multiple(torch._C, **dict.fromkeys(names)):
-    import bnext
-from torch.utils.checkpoint import checkpoint
-from twins import *
-ours, stock = twins()
-x = images()
-for reentrant in (True, False):
-    actual = step(ours, x, run=lambda x: checkpoint(ours, x, use_reentrant=reentrant))
-    assert_same(actual, step(stock, x))
-assert_same(*(torch.func.jvp(model.eval(), (x,), (x,)) for model in (ours, stock)))
-assert not ran_on_kernels(ours(x))
-"""
-    paths = [str(Path(__file__).parent), *sys.path]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
-
-
 @needs_gpu
 @pytest.mark.parametrize("masked", [False, True])
-def test_formula_never_waits_for_the_device(no_kernels, masked):
+def test_formula_never_waits_for_the_device(formula_only, masked):
     layer = bnext.BatchNorm1d(4, momentum=None, device="cuda", dtype=torch.float64)
     x, mask = sequences("cuda", (3, 3))
     torch.cuda.set_sync_debug_mode("error")

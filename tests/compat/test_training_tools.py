@@ -1,11 +1,14 @@
 """What wraps a training step: autocast, checkpoints, hooks on saved tensors, modes, threads."""
 
 import functools
+import re
+import textwrap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from backends import ROOT
 from torch import nn
 from torch.optim.swa_utils import update_bn
 from torch.utils.checkpoint import (
@@ -42,12 +45,15 @@ def test_autocast_with_a_float32_residual(device):
 
 @pytest.mark.parametrize("outer", [True, False])
 @pytest.mark.parametrize("inner", [True, False, None])
-def test_checkpoints_update_once(device, outer, inner):
-    ours, stock = twins(device, momentum=None)
-    block = ours if inner is None else functools.partial(checkpoint, ours, use_reentrant=inner)
-    run = functools.partial(checkpoint, block, use_reentrant=outer)
+def test_checkpoints_update_as_stock(device, outer, inner):
+    def run(model):
+        block = (
+            model if inner is None else functools.partial(checkpoint, model, use_reentrant=inner)
+        )
+        return step(model, x, run=functools.partial(checkpoint, block, use_reentrant=outer))
+
     x = images(device)
-    assert_same(step(ours, x, run=run), step(stock, x))
+    assert_same(*map(run, twins(device, momentum=None)))
 
 
 class Recomputed(torch.autograd.Function):
@@ -65,10 +71,37 @@ class Recomputed(torch.autograd.Function):
         return None, ctx.x.grad
 
 
-def test_a_hand_written_checkpoint_updates_once(device):
+@pytest.mark.parametrize("skipped", [None, "tracking", "momentum"])
+def test_a_hand_written_checkpoint_updates_as_stock(device, skipped):
+    """Libraries make up for stock's two updates by switching the first one off."""
+
+    def run(model):
+        def block(x):
+            for layer in model.modules():
+                if isinstance(layer, nn.BatchNorm2d) and skipped == "tracking":
+                    layer.track_running_stats = torch.is_grad_enabled()
+                elif isinstance(layer, nn.BatchNorm2d) and skipped == "momentum":
+                    layer.momentum = 0.1 * torch.is_grad_enabled()
+            return model(x)
+
+        return step(model, x, run=lambda x: Recomputed.apply(block, x))
+
+    x = images(device)
+    assert_same(*map(run, twins(device)))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_the_documented_recipe_updates_once(device, reentrant):
+    page = (ROOT / "CHANGELOG.md").read_text()
+    names = {}
+    exec(
+        textwrap.dedent(re.search(r"```python\n([^`]*def checkpoint_once[^`]*)```", page)[1]), names
+    )
     ours, stock = twins(device, momentum=None)
     x = images(device)
-    assert_same(step(ours, x, run=lambda x: Recomputed.apply(ours, x)), step(stock, x))
+    run = functools.partial(names["checkpoint_once"], ours, use_reentrant=reentrant)
+    for _ in range(2):
+        assert_same(step(ours, x, run=run), step(stock, x))
 
 
 @pytest.mark.parametrize("reentrant", [None, True, False])
@@ -103,17 +136,19 @@ def test_a_kept_loss_holds_no_statistics_after_its_last_backward(device):
         y.sum().backward()
 
 
-@pytest.mark.parametrize("saved", ["convolution", "bnext", "mul"])
+@pytest.mark.parametrize("saved", ["convolution", "mul"])
 def test_selective_checkpoint(device, saved):
     def policy(context, operator, *args, **kwargs):
         saves = saved in str(operator)
         return CheckpointPolicy.MUST_SAVE if saves else CheckpointPolicy.PREFER_RECOMPUTE
 
-    ours, stock = twins(device)
-    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
-    run = functools.partial(checkpoint, ours, use_reentrant=False, context_fn=contexts)
+    def run(model):
+        contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+        run = functools.partial(checkpoint, model, use_reentrant=False, context_fn=contexts)
+        return step(model, x, run=run)
+
     x = images(device)
-    assert_same(step(ours, x, run=run), step(stock, x))
+    assert_same(*map(run, twins(device)))
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -171,6 +206,7 @@ def test_tensor_subclass_is_kept(device):
     ours, stock = twins(device)
     x = images(device).as_subclass(Tagged)
     y = ours(x)
+    assert ran_on_kernels(y)
     assert type(y) is Tagged and type(ours.last.running_mean) is torch.Tensor
     assert_same(y, stock(x))
 

@@ -59,10 +59,11 @@ def kernel_calls():
     """Yields a list that gets each forward kernel's (what it fused, elements, weight)."""
     calls, kernels = [], _native.kernels
 
-    def forward(*args):
-        fused = ["add"] * (args[3] is not None) + [kernels.ACTIVATIONS[args[11]]] * (args[11] > 0)
-        calls.append((" + ".join(fused), args[0].numel(), args[1]))
-        return kernels.forward(*args)
+    def forward(call, *rest):
+        activation = call.fusion.activation
+        fused = ["add"] * (call.residual is not None) + [activation] * (activation != "identity")
+        calls.append((" + ".join(fused), call.x.numel(), call.weight))
+        return kernels.forward(call, *rest)
 
     with mock.patch.object(
         _native, "kernels", SimpleNamespace(**vars(kernels) | {"forward": forward})

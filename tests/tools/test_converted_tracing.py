@@ -1,5 +1,7 @@
 """Converted models under torch's compilers and tracers."""
 
+from functools import partial
+
 import pytest
 import torch
 from comparison import assert_same, images, kernel_calls, pair, residual_block, unit
@@ -105,8 +107,8 @@ def test_feature_extraction_finds_the_same_nodes():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoint(twins, reentrant):
     stock, converted = twins
-    forward = converted.forward
-    converted.forward = lambda x: checkpoint(forward, x, use_reentrant=reentrant)
+    for model in twins:
+        model.forward = partial(checkpoint, model.forward, use_reentrant=reentrant)
     with kernel_calls() as calls:
         assert_same(converted, stock, images())
     assert sum(fused == "add + relu" for fused, _, _ in calls) == 2

@@ -1,0 +1,79 @@
+"""Steering torch.compile. Nothing here imports the compiler until that is running."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import find
+
+uncompiled = find(":_disable_dynamo", torch.compiler.disable)
+"""torch.compiler.disable, without the second that importing the compiler takes."""
+
+_frames = find("_C:_dynamo.eval_frame", None)
+
+
+def unguarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compiler.assume_constant_result, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def inline_only(*functions: Callable[..., Any], callees_too: bool = False) -> None:
+    """Let torch.compile trace through these functions, but never start a graph at one.
+
+    After a graph break it starts one at every call. A helper that all modules pass through would
+    reach the limit on recompilation, and the blocks under it would then not be compiled at all.
+    """
+    with contextlib.suppress(AttributeError):
+        skip, default = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+        strategy = _frames._FrameExecStrategy(skip, skip if callees_too else default)
+        for function in functions:
+            _frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def has_memory_budget() -> bool:
+    """Whether the compiler will recompute parts of what it is now tracing, to save memory."""
+    meta = find("fx.traceback:get_current_meta", dict)()
+    return (
+        any("memory_budget" in str(key) for key in (*meta, *meta.get("custom", ())))
+        or find("_functorch.config:activation_memory_budget", 0) < 1
+        or find("_functorch.config:aggressive_recomputation", True)
+    )
+
+
+def is_in_checkpoint() -> bool:
+    """Whether the compiler is tracing the inside of a checkpoint, which backward will repeat."""
+    if "ac_graph_id" in find("fx.traceback:get_current_meta", lambda: {"ac_graph_id": None})():
+        return True
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") != "torch._higher_order_ops.wrap":
+        frame = frame.f_back
+    return frame is not None
+
+
+@functools.cache
+def refuse_padding(operator: Any) -> None:
+    """Have Inductor lay out the operator's inputs as it likes, but densely.
+
+    On CUDA it would pad odd strides, and the kernels would then copy each such tensor.
+    """
+    ir = find("_inductor:ir", None)
+    lowering = find("_inductor.lowering:make_fallback", None)
+
+    def dense(argument: Any) -> Any:
+        with contextlib.suppress(AttributeError, TypeError, NotImplementedError):
+            argument.realize()
+            if isinstance(layout := argument.get_layout(), ir.FlexibleLayout):
+                return ir.ExternKernel.require_exact_strides(argument, layout.stride)
+        return argument
+
+    def constraint(_: object, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
+        return tuple(map(dense, arguments)), keywords
+
+    if lowering is not None:
+        with contextlib.suppress(TypeError):
+            lowering(operator, layout_constraint=constraint, warn=False)

@@ -1,0 +1,41 @@
+"""The insides of `torch.nn.Module`."""
+
+from typing import Any
+
+from torch.nn import Module
+from torch.nn.modules import module as _all_modules
+
+_usual_call = Module._wrapped_call_impl
+
+
+def has_hooks(module: Module, pre_hooks: bool = True) -> bool:
+    """Whether a hook would see the module's call or its gradients."""
+    try:
+        return bool(
+            module._forward_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or _all_modules._global_forward_hooks
+            or _all_modules._global_backward_hooks
+            or _all_modules._global_backward_pre_hooks
+            or (pre_hooks and (module._forward_pre_hooks or _all_modules._global_forward_pre_hooks))
+        )
+    except AttributeError:
+        return True
+
+
+class _UnderFx:
+    """A tracer replaces `Module.__call__` while it runs. At other times this is torch's own method,
+    which costs an eager call less than a wrapper would, and which Dynamo knows it may skip.
+    """
+
+    def __get__(self, layer: Any, owner: Any) -> Any:
+        holder = owner if layer is None else layer
+        return holder._call_as_usual if Module.__call__ is _usual_call else holder._call_as_leaf
+
+
+class LeafUnderFx(Module):
+    """While torch.fx traces, a call goes to the subclass's `_call_as_leaf`, ahead of any hook."""
+
+    _call_as_usual = Module._call_impl
+    _call_impl = _UnderFx()  # type: ignore[assignment]

@@ -1,0 +1,1 @@
+"""The ways to compute a call. `dispatch.py` chooses among them."""

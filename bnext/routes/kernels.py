@@ -1,0 +1,96 @@
+"""The kernels under autograd. Every line here runs on each eager call, and is kept short."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from .. import _native
+from .._torch.compiler import inline_only
+from .._torch.state import has_storage, is_observed, keeps_graph
+from ..call import Call, Saved
+from . import gradients
+
+
+def run(call: Call) -> Tensor:
+    x, weight, bias, residual = call.x, call.weight, call.bias, call.residual
+    if is_grad_enabled() and (
+        x.requires_grad
+        or (weight is not None and weight.requires_grad)
+        or (bias is not None and bias.requires_grad)
+        or (residual is not None and residual.requires_grad)
+    ):
+        return BatchNormFunction.apply(x, weight, bias, residual, call)
+    return _native.kernels.forward(call, False, False, None)[0]
+
+
+def is_frozen(call: Call) -> bool:
+    """Whether backward needs x for nothing but the activation's slope."""
+    return not call.batch_stats and (call.weight is None or not call.weight.requires_grad)
+
+
+def wants_gates(call: Call) -> bool:
+    """Whether one bit per element would spare backward a whole tensor: the residual, or x."""
+    return call.fusion.activation in ("relu", "relu6") and (
+        call.residual is not None or is_frozen(call)
+    )
+
+
+def save(
+    ctx: Any, call: Call, stats: Tensor, gates: Tensor | None, strides: Sequence[int] | None
+) -> None:
+    """Keep what `backward` needs to make a `Saved`."""
+    x, weight, bias, residual, mask, _, _, _, batch_stats, _, eps, fusion, gather = call
+    recomputes = gates is None and fusion.activation != "identity"
+    needs_x = recomputes or strides is None or not is_frozen(call)
+    ctx.save_for_backward(
+        x if needs_x else None, weight, residual if recomputes else None, mask, gates
+    )
+    # As in stock, the bias may be edited before backward. Saved-tensor hooks may round what they
+    # get, which the statistics would not survive.
+    ctx.state = bias, stats, strides, batch_stats, eps, fusion, gather
+
+
+class BatchNormFunction(torch.autograd.Function):
+    """It takes `differentiable(call)`, so that autograd sees those, and then the call."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, weight: Any, bias: Any, residual: Any, call: Call) -> Tensor:
+        gated = wants_gates(call)
+        y, stats, gates = _native.kernels.forward(call, True, gated, None)
+        save(ctx, call, stats, gates, y.stride() if gated or not call.batch_stats else None)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, weight, residual, mask, gates = ctx.saved_tensors
+        bias, stats, strides, batch_stats, eps, fusion, gather = ctx.state
+        call = Call(
+            x, weight, bias, residual, mask, None, None, None,
+            batch_stats, None, eps, fusion, gather,
+        )  # fmt: skip
+        saved = Saved(call, stats, gates, strides)
+        need_x, need_weight, need_bias, need_residual, _ = ctx.needs_input_grad
+        needs = need_x, need_weight, need_bias, need_residual
+        compiling = is_dynamo_compiling()
+        if (
+            compiling
+            or is_grad_enabled()
+            or is_observed()
+            or type(grad) is not Tensor
+            or not has_storage(grad)
+        ):
+            grads = gradients.backward(saved, grad, needs)
+        else:
+            grads = _native.kernels.backward(saved, grad, needs)
+        # Autograd frees only what was saved, and a training loop may keep every step's loss.
+        if not compiling and not keeps_graph():
+            ctx.state = None
+        return *grads, None
+
+
+# Inside a compiled step, Dynamo would compile `backward`, and its guards would unpack the saved
+# tensors a second time, which a checkpoint forbids.
+inline_only(BatchNormFunction.backward, callees_too=True)
