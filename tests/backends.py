@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from bnext import _native
 from bnext._torch import memory
+from bnext.routes import standard
 
 INSTALLED = _native.kernels
 ROOT = Path(__file__).parent.parent
@@ -95,6 +96,12 @@ def without_kernels():
         yield
     finally:
         _native.lacking.clear()
+
+
+@contextlib.contextmanager
+def formula_only():
+    with without_kernels(), mock.patch.object(standard, "accepts", return_value=False):
+        yield
 
 
 def load_emulator():

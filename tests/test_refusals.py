@@ -76,7 +76,7 @@ REFUSALS = {
     "complex_input": (changed("input", torch.Tensor.cfloat), ANY, "complex"),
     "sparse_input": (changed("input", torch.Tensor.to_sparse), ANY, "(?i)sparse"),
     "list_input": (changed("input", torch.Tensor.tolist), ANY, "input"),
-    "eps_zero": (given(eps=0.0), ValueError, "eps"),
+    "eps_zero": (given(eps=0.0), ValueError, "eps must be positive"),
     "eps_negative": (given(eps=-1e-5), ValueError, "eps"),
     "eps_negative_in_eval": (given(eps=-1e-5, training=False), ValueError, "eps"),
     "no_statistics_in_eval": (

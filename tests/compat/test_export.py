@@ -1,5 +1,6 @@
 """Artifacts hold standard operators only, and run without bnext."""
 
+import copy
 import io
 import subprocess
 import sys
@@ -199,3 +200,28 @@ def test_make_fx(training, options):
     expected = y if "pre_dispatch" in options else torch.autograd.grad(y.square().sum(), x)[0]
     assert_same(graph(updated, x), expected)
     assert_same(updated, dict(stock.state_dict()))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantisation_aware_training_then_eval_uses_the_running_statistics():
+    pt2e = pytest.importorskip("torchao.quantization.pt2e")
+
+    def outputs(kind):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 4, 1), kind(4), nn.ReLU())
+        x = images(dtype=torch.float32)
+        graph = torch.export.export(model, (x,)).module()
+        return operators(graph), graph(x), pt2e.move_exported_model_to_eval(graph)(x)
+
+    ours, stock = outputs(bnext.BatchNorm2d), outputs(nn.BatchNorm2d)
+    assert ours[0] == stock[0]
+    torch.testing.assert_close(ours[1:], stock[1:])
+    assert not torch.allclose(*ours[1:])
+
+
+@pytest.mark.parametrize("valid", [0, 1])
+def test_scripted_with_under_two_valid_values(valid):
+    layer = randomise(bnext.BatchNorm1d(4, dtype=torch.float64))
+    x, mask = torch.randn(3, 4, dtype=torch.float64), torch.arange(3) < valid
+    actual = step(torch.jit.script(copy.deepcopy(layer)), x, None, None, mask)
+    assert_same(actual, step(layer, x, None, None, mask))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from backends import needs_gpu, without_kernels
+from backends import formula_only, needs_gpu, without_kernels
 from cases import DTYPES, Case, build, check_call, forward, run
 from oracle import assert_close, expected
 from torch import nn
@@ -14,13 +14,11 @@ from twins import assert_same, images, sequences, step, twins
 
 import bnext
 from bnext import _native
-from bnext.routes import standard
 
 
 @pytest.fixture
-def formula_only(monkeypatch):
-    monkeypatch.setattr(standard, "accepts", lambda call: False)
-    with without_kernels():
+def formula():
+    with formula_only():
         yield
 
 
@@ -78,7 +76,7 @@ HARD_INPUTS = {
 
 @pytest.mark.parametrize("name", HARD_INPUTS)
 @pytest.mark.parametrize("masked", [False, True])
-def test_formula_is_accurate(device, formula_only, name, masked):
+def test_formula_is_accurate(device, formula, name, masked):
     x = HARD_INPUTS[name](torch.randn(16, 2, 56, 56)).to(device, memory_format=torch.channels_last)
     mask = torch.ones_like(x[:, 0], dtype=torch.bool) if masked else None
     exact = x.double().contiguous()
@@ -89,7 +87,7 @@ def test_formula_is_accurate(device, formula_only, name, masked):
 
 @pytest.mark.parametrize("mask", [None, "random"])
 @pytest.mark.parametrize("layout", ["planar", "channels_last"])
-def test_formula_under_a_gradient_with_a_large_mean(device, formula_only, layout, mask):
+def test_formula_under_a_gradient_with_a_large_mean(device, formula, layout, mask):
     """The weight's gradient is exactly 0 under a constant gradient, such as that of y.sum()."""
     call = build(Case((32, 4, 56, 56), layout=layout, mask=mask), device)
     for grad in (torch.randn_like(call.x) + 30, *(torch.full_like(call.x, c) for c in (1, 0.37))):
@@ -106,7 +104,7 @@ def test_backward_with_a_graph_under_a_gradient_with_a_large_mean(device):
     )
 
 
-def test_formula_gives_no_finite_wrong_number(device, formula_only):
+def test_formula_gives_no_finite_wrong_number(device, formula):
     layer = bnext.BatchNorm1d(1, device=device)
     y = layer(torch.tensor([[1e30], [-1e30]], device=device))
     assert (y.isnan() | (y.abs() == 1)).all()
@@ -114,7 +112,7 @@ def test_formula_gives_no_finite_wrong_number(device, formula_only):
 
 
 @pytest.mark.parametrize("valid", [0, 1])
-def test_formula_with_under_two_valid_values(device, formula_only, valid):
+def test_formula_with_under_two_valid_values(device, formula, valid):
     layer = bnext.BatchNorm1d(2, device=device)
     x = torch.randn(3, 2, device=device, requires_grad=True)
     y = layer(x, mask=torch.arange(3, device=device) < valid)
@@ -127,7 +125,7 @@ def test_formula_with_under_two_valid_values(device, formula_only, valid):
     "order", [(0, 1, 2, 3), (0, 2, 3, 1), (3, 2, 1, 0), (0, 2, 1, 3), (0, 2, 1)]
 )
 @pytest.mark.parametrize("options", ["plain", "masked", "residual"])
-def test_formula_lays_out_as_stock(device, formula_only, order, options):
+def test_formula_lays_out_as_stock(device, formula, order, options):
     shape = (2, 3, 4, 5)[: len(order)]
     x = torch.empty_permuted(shape, order, device=device).normal_()
     arguments = x, None, None, *torch.ones(2, 3, device=device), True
@@ -168,7 +166,7 @@ def test_function_applied_directly_is_routed():
 
 @needs_gpu
 @pytest.mark.parametrize("masked", [False, True])
-def test_formula_never_waits_for_the_device(formula_only, masked):
+def test_formula_never_waits_for_the_device(formula, masked):
     layer = bnext.BatchNorm1d(4, momentum=None, device="cuda", dtype=torch.float64)
     x, mask = sequences("cuda", (3, 3))
     torch.cuda.set_sync_debug_mode("error")
