@@ -1,6 +1,6 @@
-// Moves per-channel values between a block's threads. Each channel of the slab has some adjacent
-// threads as its helpers, and the first speaks for it. Every thread of the block must call these
-// together. Merges have a fixed order.
+// Moves per-channel values between a block's threads. Each channel of the slab is given a few
+// adjacent threads, its helpers, to merge its partials. The first helper, the speaker, ends up with
+// the total. Every thread of the block must call these together. Merges have a fixed order.
 #pragma once
 
 #include "cuda/ring.cuh"
@@ -10,7 +10,8 @@ namespace bnext::cuda {
 
 struct Role {
   uint32_t thread;
-  int channel, helper;  // the channel may lie past the slab's
+  int channel;  // within the slab; a spare thread's lies past the slab's last
+  int helper;   // among that channel's; 0 is the speaker
 
   BNEXT_DEVICE explicit Role(const Launch& launch)
       : thread(thread_index()),
@@ -23,8 +24,9 @@ struct Role {
   }
 };
 
-// Merges parts first, first + stride, ... below `count`, loading `at_once` together. get(index,
-// exists, part) leaves the part empty unless it exists, and returns false if it has yet to come.
+// Merges parts first, first + stride, ... below `count`, loading `at_once` together.
+// get(index, exists, part) loads one part, or leaves it empty if `exists` is false. It returns
+// false if the part has not arrived yet, and the whole batch is then loaded again.
 template <class Partial, int at_once, class Get>
 BNEXT_DEVICE Partial merge_strided(int first, int stride, int count, Get get) {
   Partial parts[at_once + 1] = {};
@@ -78,8 +80,9 @@ BNEXT_DEVICE Partial merge_helpers(const Launch& launch, const Role& role, Parti
   return merge_in_warp(role.helper < warps ? of_warp[role.helper].value() : Partial{}, warps);
 }
 
-// With several channels the partials of every thread's lanes need more room than can always be
-// spared. The end of the ring is lent for them, while registers hold what was there.
+// In a slab of several channels, each lane of each thread has a partial, and all must go through
+// shared memory to reach their channel's helpers. Reserving room for that would shorten the ring.
+// So the block borrows the ring's last slots, and keeps what they held in registers meanwhile.
 template <class Partial, int lanes, int streams>
 class Loan {
   using Entry = Packed<Partial>;
@@ -101,7 +104,7 @@ class Loan {
     block_barrier();
   }
 
-  // The calling helper's share of its channel.
+  // Merges the calling helper's share of its channel's entries.
   template <class Slab>
   BNEXT_DEVICE Partial merge_share(const Slab& slab, const Role& role) const {
     const int count = role.channel < slab.channels ? launch_.merging.entries : 0;
@@ -114,7 +117,7 @@ class Loan {
                                          });
   }
 
-  // After a barrier.
+  // Call it after a barrier, so that no helper is still reading the entries.
   BNEXT_DEVICE void give_back() const {
     if (!launch_.loan.restores_data) return;
     BNEXT_UNROLL
@@ -127,7 +130,8 @@ class Loan {
                                     place_in_slot(thread_, streams, row % streams));
   }
 
-  // The exclusive ors spread a thread's lanes, and a column's threads, over the banks.
+  // Shuffles each 8 entries, so that neither the threads' writes nor the helpers' strided reads
+  // meet in one bank of shared memory.
   BNEXT_DEVICE Entry* entry(uint32_t index) const {
     return reinterpret_cast<Entry*>(memory_) + (index ^ (index / 8 ^ index / 64) % 8);
   }
@@ -138,7 +142,8 @@ class Loan {
   Pack held_[rows] = {};
 };
 
-// A cell for each channel of the slab, which holds one kind of value at a time.
+// Takes values from each channel's speaker to the lanes of that channel, through a cell in shared
+// memory: the saved statistics before a backward's reduce, and the coefficients before a map.
 template <class Real>
 class ChannelTable {
  public:
@@ -155,7 +160,7 @@ class ChannelTable {
     return Column<Value, Real>::read(cell(channel), 1, 0);
   }
 
-  // Gives each lane the value of its channel, after a barrier.
+  // Waits for every `put` of the block, then gives each lane the value of its channel.
   template <class Slab, class Value, int lanes>
   BNEXT_DEVICE void spread(const Slab& slab, Value (&per_lane)[lanes]) const {
     block_barrier();

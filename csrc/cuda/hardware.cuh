@@ -15,8 +15,8 @@
 
 namespace bnext::cuda {
 
-// Volatile, or the compiler would work out all that follows from it ahead of the loop over slabs,
-// in registers that cannot be spared. Loops over steps read it once beforehand.
+// The read is volatile so that the compiler cannot hoist everything that derives from the index out
+// of the loop over slabs, which would take too many registers. Inner loops keep a copy of it.
 BNEXT_DEVICE uint32_t thread_index() {
   uint32_t index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -25,7 +25,8 @@ BNEXT_DEVICE uint32_t thread_index() {
 }
 BNEXT_DEVICE uint32_t block_index() { return blockIdx.x; }
 
-// Opaque, so that a loop keeps the address in a register rather than work it out at every step.
+// The empty asm hides where the address came from, so that a loop keeps it in a register rather
+// than work it out at every step.
 BNEXT_DEVICE char* shared_memory(uint32_t offset) {
   extern __shared__ __align__(128) char memory[];
   uint32_t address = __cvta_generic_to_shared(memory) + offset;
@@ -44,7 +45,8 @@ BNEXT_DEVICE void wait_for_previous_kernel() {
 // Each barrier also makes earlier writes, to shared or global memory, visible to those it joins.
 BNEXT_DEVICE void block_barrier() { __syncthreads(); }
 
-// The two halves of a barrier across a cooperative launch. Before CUDA 12.2 the first does it all.
+// The two halves of a barrier across a cooperative launch. CUDA before 12.2 cannot split it, so
+// there the first half waits too.
 #if CUDART_VERSION >= 12020
 BNEXT_DEVICE uint32_t grid_arrive() { return cooperative_groups::this_grid().barrier_arrive(); }
 BNEXT_DEVICE void grid_wait(uint32_t arrival) {
@@ -161,7 +163,7 @@ BNEXT_DEVICE void wait_for_copies() {
 #endif
 }
 
-// A `passing` store leaves L2 first, and so spares the lines that are about to be read again.
+// L2 evicts a `passing` store's line first, which keeps the lines that are about to be read again.
 BNEXT_DEVICE void store_pack(void* to, const uint32_t (&words)[4], bool passing) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %5, 0;"

@@ -1,4 +1,5 @@
 // The one kernel. A Pass supplies the arithmetic, and the Launch says which phases run.
+// docs/cuda-kernels.md defines the words that this folder uses.
 #pragma once
 
 #include "cuda/ring.cuh"
@@ -33,7 +34,8 @@ class Worker {
       slots(first).start_reduce(0);
     else if (launch_.phases.maps)
       slots(first).start_map();
-    Channel read = read_channel(first);  // by a speaker, a slab ahead
+    // Speakers load their channel's parameters a slab ahead, to hide the wait for memory.
+    Channel read = read_channel(first);
     BNEXT_NO_UNROLL
     for (bool first_round = true;; first_round = false) {
       const Tile slab = tile(index);
@@ -49,7 +51,7 @@ class Worker {
       team().end_round();
       if (!next.channels) return;
       slots(next).start_reduce(plan_.refill);
-      block_barrier();  // others may still be reading the table
+      block_barrier();  // the next round overwrites the channel table
     }
   }
 
@@ -72,7 +74,8 @@ class Worker {
                pass_.finalize(slab.first_channel + role.channel, read, total, member_ == 0));
   }
 
-  // Whether the lane table, as the reduce leaves it, covers the slab in the map's order too.
+  // Whether the map can use the lane table as the reduce left it. That needs all steps to fit in
+  // the table, and to be in kept slots, which the map visits in the reduce's order.
   BNEXT_DEVICE bool has_one_run(const Tile& slab) const {
     return launch_.phases.reduces && slab.steps <= steps_per_run &&
            slab.steps <= launch_.ring.kept_slots;
@@ -82,7 +85,8 @@ class Worker {
     return least(slab.steps, step + steps_per_run);
   }
 
-  // Gives each speaker the block's partial, which it has published.
+  // Sums the block's part of the slab, publishes each channel's partial, and returns it to that
+  // channel's speaker.
   BNEXT_DEVICE Partial reduce(const Tile& slab, uint32_t next, Channel& read,
                               bool first_round) const {
     const Slots ring = slots(slab);
@@ -120,7 +124,7 @@ class Worker {
     const auto merge_and_publish = [&](const Partial& share) {
       const Partial total = merge_helpers(launch_, role, share);
       team().publish(slab, total);
-      // Not kept from before the loop, which needs the registers.
+      // Fetched back from the table, so that it takes no registers during the loop above.
       if constexpr (Pass::backward)
         read = role.speaks(slab) ? table_.template get<Channel>(role.channel) : Channel{};
       return total;

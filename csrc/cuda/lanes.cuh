@@ -1,5 +1,6 @@
-// Which lanes of a thread's packs count. The checked kernels work that out for a run of steps at
-// once, so that the mask's loads overlap, and keep it for the map and for the next slab.
+// The lane table: which lanes of each of a thread's packs belong to the slab and pass the mask.
+// Only the checked kernels have one. They fill it for up to steps_per_run steps at once, so that
+// the mask's loads overlap, and reuse it for the map and the next slab where it would be the same.
 #pragma once
 
 #include "cuda/slab.cuh"
@@ -21,7 +22,8 @@ class LaneTable {
   using Spot = typename Slab::Spot;
   static constexpr int lanes = Slab::lanes;
   static constexpr uint32_t all = Slab::Elements::all_lanes;
-  static constexpr uint32_t unknown = 1;  // valid but not owned, which no lane is
+  // Marks a cell that is still to be filled. It reads as valid but not owned, which is impossible.
+  static constexpr uint32_t unknown = 1;
 
  public:
   BNEXT_DEVICE explicit LaneTable(const Slab& slab) : slab_(slab), plan_(slab.launch.plan) {}
@@ -32,7 +34,7 @@ class LaneTable {
     return {bits >> 8, bits & all};
   }
 
-  // Whether every whole slab has the same lanes.
+  // Whether the slab owns every lane of its packs.
   BNEXT_DEVICE bool is_regular() const {
     return !plan_.tiling.ragged && slab_.channels == plan_.tiling.slab_channels;
   }
@@ -73,7 +75,8 @@ class LaneTable {
   }
 
  private:
-  // Every load of a batch comes before any store, which the compiler could not move them past.
+  // Loads a whole batch before it stores any. The compiler cannot tell that the mask and the table
+  // do not overlap, and would otherwise wait for each load in turn.
   template <int batch, class StepOf, class Find>
   BNEXT_DEVICE void fill_with(int first, int end, StepOf step_of, Find find) const {
     BNEXT_NO_UNROLL
@@ -105,7 +108,8 @@ class LaneTable {
     return spot.row * (plan_.tiling.fold * slab_.problem.shape.inner);
   }
 
-  // Of an owned lane. With several channels a thread keeps its place in the run at every step.
+  // Where an owned lane's byte lies in its row of the mask. In a slab of several channels a thread
+  // has the same column at every step, so step 0 gives the answer for all.
   BNEXT_DEVICE int64_t in_mask_row(const Spot& spot, int lane) const {
     const Launch& launch = slab_.launch;
     if (plan_.tiling.slab_channels == 1) return slab_.in_run(spot) + lane;
@@ -123,7 +127,7 @@ class LaneTable {
     uint32_t words[window / 4];
   };
 
-  // A bit for each.
+  // Returns a bit for each byte, which is set if the byte is not zero.
   template <class Bytes>
   static BNEXT_DEVICE uint32_t nonzero_bytes(const Bytes bytes) {
     uint32_t flags = 0, shift = 0;
@@ -136,7 +140,9 @@ class LaneTable {
     return flags;
   }
 
-  // At the mask's ends it leaves the lanes unknown. A branch here would part a batch's loads.
+  // Reads a pack's bytes of the mask as aligned words. Near the mask's ends those would reach
+  // outside it, so this reads elsewhere and answers `unknown`: a branch would keep the loads from
+  // overlapping.
   BNEXT_DEVICE Lanes within_plane(const Spot& spot, bool& known) const {
     const uint8_t* const mask = slab_.problem.mask;
     const uint32_t owned = owned_lanes(spot);

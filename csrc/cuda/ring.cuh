@@ -1,9 +1,12 @@
 // A thread's packs on their way through shared memory.
 //
-// The first steps each keep a slot from the reduce to the map. The rest take turns in the last few
-// slots. The map starts with those, and reads them again newest first, while L2 may still have
-// them. It then empties the kept slots, and refills each with the same step of the next slab. No
-// other thread touches a thread's slots, so none of this needs a barrier.
+// Each of a thread's first steps gets a kept slot, where its pack stays from the reduce to the map.
+// If the ring cannot keep them all, the later steps share a few turning slots, and the map has to
+// load them a second time. It does those first, and the newest first, while L2 may still have them.
+// It then maps the kept slots, and starts to refill each with the same step of the next slab.
+//
+// A step is a pack's place in the reduce's order, and a turn is its place in the map's. No other
+// thread touches a thread's slots, so none of this needs a barrier.
 #pragma once
 
 #include "cuda/lanes.cuh"
@@ -32,13 +35,15 @@ struct Sources {
   Source x, grad, residual, gates;
 };
 
-// In bytes. A warp's packs of one stream lie together, and its next stream follows.
+// The byte offset of a thread's pack in a slot. A warp's packs of x lie together, and in backward
+// its packs of the gradient follow them.
 BNEXT_DEVICE uint32_t place_in_slot(uint32_t thread, int streams, int stream) {
   return ((thread / warp_threads * streams + stream) * warp_threads + thread % warp_threads) *
          pack_bytes;
 }
 
-// Every step commits one group of copies, so a copy is over `depth` steps after its request.
+// Every step commits exactly one group of copies, even an empty one. Waiting for all but the newest
+// depth - 1 groups thus completes the copy that was requested `depth` steps ago.
 template <class Slab, bool backward>
 class Ring {
   static constexpr int depth = ring_depth(backward);
@@ -47,7 +52,7 @@ class Ring {
   BNEXT_DEVICE Ring(const Slab& slab, const Sources& sources)
       : launch_(slab.launch), plan_(slab.launch.plan), slab_(slab), sources_(sources) {}
 
-  // The last slab's map has asked for the first `refilled` steps.
+  // Requests the first steps, except the `refilled` ones that the previous slab's map requested.
   BNEXT_DEVICE void start_reduce(int refilled) const {
     BNEXT_NO_UNROLL
     for (int step = least(refilled, slab_.steps); step < depth; ++step) {
@@ -67,7 +72,8 @@ class Ring {
     commit_copies();
   }
 
-  // Keeps memory busy between the reduce and the map, with steps that the map will not ask for.
+  // Memory would be idle while the team exchanges its partials. This fetches into L2 the steps of
+  // the next slab that follow those that the map will refill.
   BNEXT_DEVICE void prefetch(const Slab& next) const {
     const int end = least(plan_.refill + plan_.lookahead, next.steps);
     BNEXT_NO_UNROLL
@@ -129,7 +135,8 @@ class Ring {
     return reinterpret_cast<Pack*>(own_ + slot * launch_.ring.slot_bytes) + stream * warp_threads;
   }
 
-  // Backward keeps the side data with its slot. Forward needs it only to map, and has a short ring.
+  // Backward needs the residual or the gates in both phases, and keeps them for every slot. Forward
+  // needs the residual only to map, so it passes through a short ring of its own.
   BNEXT_DEVICE bool has_side_ring() const { return !backward && sources_.residual; }
 
   BNEXT_DEVICE void* side_cell(uint32_t slot) const {

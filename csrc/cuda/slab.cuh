@@ -19,8 +19,8 @@ class Slab {
   // Where the pack of one step lies.
   struct Spot {
     uint32_t row, column;
-    Index pack;  // in the tensor
-    uint64_t gate;
+    Index pack;     // in the tensor
+    uint64_t gate;  // the index of its byte of gates
   };
 
   const Problem& problem;
@@ -55,18 +55,21 @@ class Slab {
     return {row, column, pack, uint64_t(index_) * launch.slab.items + item};
   }
 
-  // Of lane 0 in its run, in elements. It is negative if the pack starts before the run.
+  // The element of the row's run that lane 0 holds. It is negative if the pack starts before the
+  // run.
   BNEXT_DEVICE int64_t in_run(const Spot& spot) const {
     return int64_t(spot.column) * lanes - (checked ? row_start(spot.row) % lanes : 0);
   }
 
-  // Counted from first_channel. For a lane outside the slab, any number below slab_channels.
+  // A lane's channel, counted from first_channel. A lane outside the slab gets some number below
+  // slab_channels, which is safe as an index.
   BNEXT_DEVICE int channel_of(int lane) const {
     const uint32_t position = uint32_t(in_run(locate(0)) + lane) & INT32_MAX;
     return launch.by.slab_channels.remainder(launch.by.inner.quotient(position));
   }
 
-  // The lanes that the block's threads hold at one step, in order, are its entries.
+  // The loan has an entry for each lane of each thread, in order. This gives the index of the nth
+  // of those that belong to a channel.
   BNEXT_DEVICE uint32_t entry(uint32_t channel, uint32_t nth) const {
     const uint32_t outer = launch.by.inner.quotient(nth);
     const uint32_t phase = checked ? row_start(outer) % lanes : 0;

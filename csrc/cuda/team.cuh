@@ -1,9 +1,11 @@
 // Moves partials between the blocks of a team. Every thread of every member calls these together.
 //
-// A cluster reads its members' shared memory. Other teams have a mailbox in global memory for each
-// channel and member. A grid's members empty theirs at the start, and once all have, a full mailbox
-// is its own signal. From then on teams do not wait for one another, and no fence waits for their
-// stores.
+// In a cluster, each member puts its partials in an outbox in its shared memory, where the others
+// read them. Any other team has a mailbox in global memory for each channel and member.
+//
+// A grid's mailboxes hold garbage when it starts, so each member first marks its own as empty, and
+// the whole grid passes one barrier. After that a reader polls a mailbox until the mark is gone.
+// The data is its own ready flag, so there are no further barriers, and no fences.
 #pragma once
 
 #include "cuda/exchange.cuh"
@@ -13,15 +15,19 @@ namespace bnext::cuda {
 template <class Partial, class Real>
 class Team {
   using Letter = Packed<Partial>;
-  static constexpr int at_once = sizeof(Real) == 4 ? parts_at_once : 2;  // for want of registers
-  // A NaN in float and in double, and so is the next value down, which letters carry in its place.
+  // Letters that a thread loads together. Those in double take twice the registers.
+  static constexpr int at_once = sizeof(Real) == 4 ? parts_at_once : 2;
+  // Each 8 bytes of a letter arrive on their own, and have not arrived while their upper word holds
+  // this. Real data may hold it too, but only in a NaN, so `send` writes empty - 1 instead, which
+  // is still a NaN both as a float and as the upper word of a double.
   static constexpr uint32_t empty = ~0u;
 
  public:
   BNEXT_DEVICE Team(const Problem& problem, const Launch& launch, uint32_t member)
       : problem_(problem), launch_(launch), plan_(launch.plan), role_(launch), member_(member) {}
 
-  // Returns what collect needs in the first round.
+  // In a grid, marks this member's mailboxes as empty for all its slabs and arrives at the grid's
+  // barrier. Returns the token with which `collect` waits there.
   BNEXT_DEVICE uint32_t begin(uint32_t first_slab) const {
     if (plan_.schedule != Schedule::grid) return 0;
     const Tiling& tiling = plan_.tiling;
@@ -78,8 +84,9 @@ class Team {
     return gather(slab, receiver(channel));
   }
 
-  // An outbox must stay as it is, and its block alive, until all have used what they read from it.
-  // Having used a value, a thread has also finished reading it, so this arrival needs no fence.
+  // The two halves of a barrier that keeps a block from overwriting its outbox, or ending, while
+  // another member still reads from it. A thread arrives after it has computed with what it read,
+  // so its loads are over and the arrival needs no fence.
   BNEXT_DEVICE void used_total() const {
     if (plan_.schedule == Schedule::cluster) cluster_arrive<false>();
   }
@@ -132,6 +139,7 @@ class Team {
     };
   }
 
+  // A channel's collectors each merge some of its parts, and then merge among themselves.
   template <class Slab, class Get>
   BNEXT_DEVICE Partial gather(const Slab& slab, Get get) const {
     if (role_.helper >= warp_threads) return {};
@@ -141,8 +149,9 @@ class Team {
     return merge_in_warp(share, launch_.merging.collectors);
   }
 
-  // When every member reading every mailbox would take too long, one warp of the team merges each
-  // channel and passes the total on.
+  // In a large team, every member reading every mailbox takes too long. Instead the channels are
+  // dealt out to the team's warps. Each merges its channel's letters and sends the total to the
+  // channel's last mailbox, which is then all that the speakers read.
   template <class Slab>
   BNEXT_DEVICE Partial relay(const Slab& slab) const {
     const int parts = launch_.exchange.parts, in_warp = role_.thread % warp_threads;

@@ -18,7 +18,8 @@ constexpr int64_t round_up(int64_t value, int64_t to) { return divide_up(value, 
 struct Tiling {
   int slab_channels;
   int64_t slabs;
-  int fold;  // a slab of all channels takes this many outer indices per row, to end on a pack
+  // Outer indices per row. Over 1 only in a slab of all channels, to make a row whole packs.
+  int fold;
   int64_t rows, pitch, width;
   int period;
   bool ragged;  // some packs reach outside their run
