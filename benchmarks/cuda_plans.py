@@ -1,6 +1,6 @@
 """Time the CUDA kernels under many forced plans, and show how far the planner is from the best.
 
-csrc/cuda/cost.cpp is fitted to this data. It calls the compiled module directly.
+fit_cuda_costs.py fits the planner to this data. It calls the compiled module directly.
 """
 
 import argparse
@@ -54,8 +54,18 @@ def slab_widths(shape: Shape, size: int) -> list[int]:
     return sorted({min(channels, run // size // inner) for run in (32, 64, 128, 256, 512)})
 
 
-def geometries(shape: Shape, size: int, call: str) -> Iterator[Forced]:
-    sms = torch.cuda.get_device_properties().multi_processor_count
+def plan_arguments(shape: Shape, dtype: str, call: str) -> dict[str, Any]:
+    """For cuda_plan and cuda_cost_function."""
+    return dict(
+        zip(("outer", "channels", "inner"), shape, strict=True),
+        element_bytes=DTYPES[dtype].itemsize,
+        backward="backward" in call,
+        residual="add" in call,
+        masked="masked" in call,
+    )
+
+
+def geometries(shape: Shape, size: int, call: str, sms: int) -> Iterator[Forced]:
     for width, (threads, per_sm) in product(slab_widths(shape, size), BLOCKS):
         slabs, capacity = -(-shape[1] // width), sms * per_sm
         block = {"slab_channels": width, "threads": threads, "blocks_per_sm": per_sm}
@@ -117,18 +127,15 @@ def make_call(shape: Shape, arenas: list[Tensor], call: str) -> Callable[[], Non
 
 
 class Sweep:
-    def __init__(self, shape: Shape, arenas: list[Tensor], call: str) -> None:
+    def __init__(self, shape: Shape, dtype: str, arenas: list[Tensor], call: str) -> None:
         self.shape, self.arenas, self.call = shape, arenas, call
+        self.arguments = plan_arguments(shape, dtype, call)
         self.size = arenas[0].element_size()
         self.steps: dict[int, Callable[[], None]] = {}
 
     def plan(self, forced: Forced) -> Row:
         kernels.force_cuda_plan(**forced)
-        call = self.call
-        plan = kernels.cuda_plan(
-            *self.shape, self.size, "backward" in call, "add" in call, masked="masked" in call
-        )
-        return {"forced": forced, "plan": plan, "call": call}
+        return {"forced": forced, "plan": kernels.cuda_plan(**self.arguments)}
 
     def time(self, rows: list[Row]) -> list[Row]:
         total = math.prod(self.shape) * self.size
@@ -155,7 +162,8 @@ class Sweep:
 
     def run(self, most: int) -> list[Row]:
         """The planner's choice, the likeliest geometries and some others, then the best refined."""
-        rows = [self.plan(each) for each in geometries(self.shape, self.size, self.call)]
+        sms = torch.cuda.get_device_properties().multi_processor_count
+        rows = [self.plan(each) for each in geometries(self.shape, self.size, self.call, sms)]
         if self.call == "eval":  # cuda_plan describes training
             return self.time([self.plan({}), *rows])
         rows = list({tuple(row["plan"].values()): row for row in rows}.values())
@@ -192,7 +200,7 @@ def main() -> None:
             length = ARENA_BYTES // DTYPES[name].itemsize
             arenas = [torch.randn(length, device="cuda", dtype=DTYPES[name]) for _ in range(3)]
             for shape, call in tqdm(list(product(shapes, arguments.call)), disable=None):
-                rows = Sweep(shape, arenas, call).run(arguments.plans)
+                rows = Sweep(shape, name, arenas, call).run(arguments.plans)
                 case = {"shape": shape, "dtype": name, "call": call}
                 print(json.dumps(case | {"rows": rows}), file=file, flush=True)
                 best = min(rows, key=lambda row: row["us"])

@@ -123,3 +123,15 @@ def cuda_plan(
     masked: bool = False,
 ) -> dict[str, int | float | str]:
     """The plan of a training call. `device` may name a card of csrc/cuda/cards.h, as "A100"."""
+
+def cuda_cost_function(
+    outer: int,
+    channels: int,
+    inner: int,
+    element_bytes: int,
+    backward: bool = False,
+    residual: bool = False,
+    device: str = "current",
+    masked: bool = False,
+) -> Callable[[list[float]], float]:
+    """The cost of that plan, as a function of the numbers in csrc/cuda/cost.h, in their order."""

@@ -1,10 +1,15 @@
 #include "binding/planner.h"
 
+#include <pybind11/stl.h>
+
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <map>
 
 #include "cuda/backend.h"
 #include "cuda/cards.h"
+#include "cuda/cost.h"
 
 namespace bnext {
 namespace {
@@ -47,8 +52,14 @@ void force_plan(const std::string& schedule, const py::kwargs& settings) {
   cuda::overrides = forced;
 }
 
-py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int element_bytes,
-                       bool backward, bool residual, const std::string& device, bool masked) {
+struct Planned {
+  cuda::Job job;
+  cuda::Limits limits;
+  cuda::Plan plan;
+};
+
+Planned plan_call(int64_t outer, int64_t channels, int64_t inner, int element_bytes, bool backward,
+                  bool residual, const std::string& device, bool masked) {
   if (std::min({outer, channels, inner}) < 1 || double(outer) * channels * inner > 0x1p50) {
     throw py::value_error("the sizes must be positive, with a product of at most 2^50");
   }
@@ -65,7 +76,11 @@ py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int eleme
                       side_bytes,
                       masked};
   const cuda::Limits limits = limits_of(device);
-  const cuda::Plan plan = cuda::make_plan(job, limits, cuda::overrides);
+  return {job, limits, cuda::make_plan(job, limits, cuda::overrides)};
+}
+
+py::dict describe(const Planned& planned) {
+  const auto& [job, limits, plan] = planned;
   const cuda::Tiling& tiling = plan.tiling;
   return py::dict("schedule"_a = cuda::schedule_names[int(plan.schedule)],
                   "slab_channels"_a = tiling.slab_channels, "slabs"_a = tiling.slabs,
@@ -78,13 +93,35 @@ py::dict describe_plan(int64_t outer, int64_t channels, int64_t inner, int eleme
                   "cost"_a = cuda::estimate_cost(job, limits, plan));
 }
 
+py::cpp_function cost_function(const Planned& planned) {
+  using Values = std::array<double, sizeof(cuda::CostConstants) / sizeof(double)>;
+  return py::cpp_function([planned](const Values& values) {
+    cuda::CostConstants constants;
+    std::memcpy(static_cast<void*>(&constants), values.data(), sizeof constants);
+    return cuda::estimate_cost(planned.job, planned.limits, planned.plan, constants);
+  });
+}
+
+// Defines a function that plans a call and returns answer(planned).
+template <class Answer>
+void define_query(py::module_& module, const char* name, Answer answer) {
+  const auto query = [answer](int64_t outer, int64_t channels, int64_t inner, int element_bytes,
+                              bool backward, bool residual, const std::string& device,
+                              bool masked) {
+    return answer(
+        plan_call(outer, channels, inner, element_bytes, backward, residual, device, masked));
+  };
+  module.def(name, query, "outer"_a, "channels"_a, "inner"_a, "element_bytes"_a,
+             "backward"_a = false, "residual"_a = false, "device"_a = "current",
+             "masked"_a = false);
+}
+
 }  // namespace
 
 void define_cuda_planner(py::module_& module) {
   module.def("force_cuda_plan", &force_plan, "schedule"_a = "auto");
-  module.def("cuda_plan", &describe_plan, "outer"_a, "channels"_a, "inner"_a, "element_bytes"_a,
-             "backward"_a = false, "residual"_a = false, "device"_a = "current",
-             "masked"_a = false);
+  define_query(module, "cuda_plan", describe);
+  define_query(module, "cuda_cost_function", cost_function);
 }
 
 }  // namespace bnext

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "cuda/cost.h"
+
 namespace bnext::cuda {
 
 Overrides overrides;
@@ -39,14 +41,15 @@ class Planner {
  public:
   Planner(const Job& job, const Limits& limits, const Overrides& forced)
       : job_(job), limits_(limits), forced_(forced) {
-    // The smallest ring, a residual and the lanes, and a channel's cell and outbox.
+    // The most shared memory that a thread can need: 256 bytes for the shortest ring, its side data
+    // and its lane table, and one channel's cell and outbox.
     const int per_thread = 256 + (stats_rows + 1) * job.real_bytes() + job.partial_bytes();
     most_threads_ = std::min(limits.max_threads,
                              limits.shared_per_block / per_thread / warp_threads * warp_threads);
   }
 
-  // Whole packs per run where the shape allows. Short runs waste memory's bursts, but give more
-  // slabs.
+  // The channels per slab to try, in whole packs per run where the shape allows. A narrow slab
+  // wastes part of each burst from memory, but leaves more slabs to share out.
   Choices slab_widths() const {
     if (forced_.slab_channels >= 0) return {forced_.slab_channels};
     const Shape& shape = job_.shape;
@@ -157,7 +160,7 @@ class Planner {
     return (room - none) / (lay_out(plan, 1, plan.steps()).bytes - none);
   }
 
-  // A block may trade its neighbours on the SM for a longer ring.
+  // Tries as many blocks per SM as fit, and one block with all the SM's shared memory for its ring.
   void consider_sharing(const Plan& plan) {
     const int most = blocks_that_fit(plan, lay_out(plan, least_slots(), steps_per_run));
     Choices counts = unless_forced(forced_.blocks_per_sm, {most, job_.reduces ? 1 : most});
@@ -167,7 +170,7 @@ class Planner {
 
   void consider_teams(Plan plan, int blocks_per_sm) {
     const int64_t slabs = plan.tiling.slabs, capacity = int64_t(limits_.sm_count) * blocks_per_sm;
-    // As few as take the same number of rounds.
+    // The fewest teams that need no more rounds than `teams` would.
     const auto balanced = [&](int64_t teams) { return divide_up(slabs, divide_up(slabs, teams)); };
     const bool streams = plan.schedule == Schedule::stream || !job_.reduces;
     Choices sizes{1};
@@ -253,7 +256,8 @@ Plan plan_freely(const Job& job, const Limits& limits, const Overrides& forced) 
 int64_t teams_that_fit(const Limits& limits, const Plan& plan, int blocks_per_sm) {
   if (plan.schedule != Schedule::cluster || plan.team <= 2)
     return std::max(1, limits.sm_count * blocks_per_sm / plan.team);
-  // A cluster stays within one group of SMs, and not every group is full.
+  // A cluster stays within one GPC, the hardware's group of SMs. Some GPCs have SMs disabled, so
+  // this counts on nine tenths of the card.
   const int groups = std::max(1, limits.sm_count * 9 / 10 / limits.max_cluster);
   return groups * (limits.max_cluster * blocks_per_sm / plan.team);
 }

@@ -16,7 +16,7 @@ struct Limits {
 };
 
 inline constexpr int warp_threads = 32, max_block_threads = 512;
-// A pack has one byte of gates, fetched as part of the smallest asynchronous copy.
+// A pack has one byte of gates, but the smallest asynchronous copy takes this many.
 inline constexpr int gate_word_bytes = 4;
 
 // A team of blocks shares a slab. The schedule says how its members exchange their partials.
@@ -36,30 +36,32 @@ struct Job {
   bool gated;                        // the order of the gates follows the tiling
   uint8_t side_bytes;                // per pack, of the residual or the gates
   bool irregular = false;            // it has a mask, or a misaligned input
-  Schedule widest = Schedule::grid;  // the widest that may be used
+  Schedule widest = Schedule::grid;  // no cluster or grid beyond this; stream is always allowed
 
-  // Of the type that the kernels compute in.
+  // The size of the type that the kernels compute in.
   constexpr int real_bytes() const { return element_bytes < 4 ? 4 : element_bytes; }
-  // A partial of either direction, in whole packs.
+  // The room for a partial of either direction, which is a whole number of packs.
   constexpr int partial_bytes() const { return forward_partial_rows * real_bytes(); }
 };
 
-// The job whose tiling all gated jobs share.
+// The gates lie in the tiling's order, so forward and backward must agree on it. Both take the
+// tiling that is best for this job.
 constexpr Job gated_backward(const Shape& shape, uint8_t element_bytes) {
   return {shape, element_bytes, true, true, true, true, gate_word_bytes};
 }
 
-// Each thread keeps its packs in a ring in shared memory. A slot holds one pack of x, and in
-// backward one of the gradient. These many slots are being loaded while the thread works, or
-// side_depth of them beside as many packs of a forward's residual.
+// The packs in one slot of a thread's ring: one of x, and in backward one of the gradient.
 constexpr int streams(bool backward) { return backward ? 2 : 1; }
+// The slots that are being loaded while the thread works.
 constexpr int ring_depth(bool backward) { return backward ? 4 : 8; }
+// Takes ring_depth's place while a forward maps with a residual, which loads two packs per step.
 inline constexpr int side_depth = 4;
 // A thread sums this many steps about one pivot before it merges them into its total.
 inline constexpr int steps_per_run = 32;
 // A thread loads this many of its team's partials together.
 inline constexpr int parts_at_once = 5;
-// Of a channel's cell in the block's table, in Reals. The gaps spread the cells over the banks.
+// Where a channel's cell starts in the channel table, in Reals. A gap after every 8 cells spreads
+// them over the banks of shared memory.
 constexpr uint32_t table_offset(uint32_t channel) { return channel * stats_rows + channel / 8; }
 
 // Offsets in a block's shared memory, which starts with the ring.
@@ -76,7 +78,7 @@ struct Plan {
   // cannot be numbered in 32 bits.
   bool checked;
   bool relays;          // one warp of a grid's team merges a channel for all its members
-  bool passing_stores;  // the output leaves L2 first, to spare what will be read again
+  bool passing_stores;  // L2 evicts the output first, to keep what will be read again
   int team;             // blocks per slab
   uint32_t teams;       // with fewer than there are slabs, each takes several in turn
   int threads;          // per block
@@ -105,14 +107,11 @@ struct Overrides {
 };
 extern Overrides overrides;
 
-// The cheapest by estimate_cost. All gated jobs of one shape and dtype get the same tiling.
+// The cheapest by cost.h. All gated jobs of one shape and dtype get the same tiling.
 // Throws std::length_error for a slab of over 2^31 packs.
 Plan make_plan(const Job& job, const Limits& limits, const Overrides& forced);
 
 // How many teams the device holds at once, with this many blocks on each SM.
 int64_t teams_that_fit(const Limits& limits, const Plan& plan, int blocks_per_sm);
-
-// Only its order among the plans of one job means anything.
-double estimate_cost(const Job& job, const Limits& limits, const Plan& plan);
 
 }  // namespace bnext::cuda
