@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.24)
 project(bnext LANGUAGES CXX)
 
-option(BNEXT_CUDA "Build the CUDA kernels if nvcc is found" ON)
+# setup.py chooses the first two, and the CUDA compiler.
+option(BNEXT_CUDA "Build the CUDA kernels" OFF)
+set(BNEXT_CUDA_TARGETS "sm_90;compute_90" CACHE STRING "Machine code, and PTX up to compute_90")
 option(BNEXT_EMULATE "Build _bnext_emulated, which runs the CUDA kernels on the CPU, for tests" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
