@@ -43,6 +43,9 @@ class Saved(NamedTuple):
     strides: Sequence[int] | None  # y's, where the gates or a dropped x make them matter
 
 
+new = tuple.__new__
+"""`new(Call, fields)` takes half the time of `Call(*fields)`."""
+
 Needs = tuple[bool, bool, bool, bool]
 """Whether each of `differentiable(call)` needs its gradient."""
 

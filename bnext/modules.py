@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.jit import is_scripting
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -11,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ._torch import compiler, state
 from ._torch.modules import LeafUnderFx
 from .activations import Activation, portable, resolve
-from .call import IDENTITY, Call, values_per_channel
+from .call import IDENTITY, Call, new, values_per_channel
 from .dispatch import run
 from .routes import standard
 from .sync import Gather, PollingGather, count_ranks
@@ -45,12 +46,11 @@ def run_layer(
     elif counter is None and momentum is None:
         momentum = 0.0
     fusion = IDENTITY if activation is None else resolve(activation)
-    return run(
-        Call(
-            x, weight, bias, residual, mask, mean, variance, counter,
-            batch_stats, momentum, layer.eps, fusion, gather,
-        )
+    fields = (
+        x, weight, bias, residual, mask, mean, variance, counter,
+        batch_stats, momentum, layer.eps, fusion, gather,
     )  # fmt: skip
+    return run(Call(*fields) if is_dynamo_compiling() else new(Call, fields))
 
 
 def run_synchronised(
@@ -65,7 +65,7 @@ def run_synchronised(
     ranks = count_ranks(group) if layer.training else 1
     if ranks == 1:
         return run_layer(layer, x, activation, residual, mask)
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         # A compiler may reorder a graph, and differently on each rank.
         return _exchange_uncompiled(layer, group, ranks, x, activation, residual, mask)
     return _exchange(layer, group, ranks, x, activation, residual, mask)

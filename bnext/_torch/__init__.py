@@ -7,13 +7,13 @@ costs speed or memory, and leaves results right.
 import importlib
 from typing import Any
 
-PATHS: list[str] = []
+PATHS: set[str] = set()
 """All that has been asked for, so that the tests can take each away in turn."""
 
 
 def find(path: str, stand_in: Any) -> Any:
     """`path` is a module under torch, a colon, and an attribute of it."""
-    PATHS.append(path)
+    PATHS.add(path)
     module, _, attributes = path.partition(":")
     try:
         found = importlib.import_module(f"torch.{module}".rstrip("."))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from . import find
+from .state import is_observed
 
 uncompiled = find(":_disable_dynamo", torch.compiler.disable)
 """torch.compiler.disable, without the second that importing the compiler takes."""
@@ -55,25 +56,28 @@ def is_in_checkpoint() -> bool:
     return frame is not None
 
 
-@functools.cache
-def refuse_padding(operator: Any) -> None:
-    """Have Inductor lay out the operator's inputs as it likes, but densely.
+def skip_dispatcher(operator: Any, implementation: Callable[..., Any], place: int) -> None:
+    """Have the operator call its Python implementation itself, unless torch must see the call.
 
-    On CUDA it would pad odd strides, and the kernels would then copy each such tensor.
+    The way there through the dispatcher takes longer than a small batch norm does. The argument at
+    `place` is a tensor, which tells whether they are real.
     """
-    ir = find("_inductor:ir", None)
-    lowering = find("_inductor.lowering:make_fallback", None)
 
-    def dense(argument: Any) -> Any:
-        with contextlib.suppress(AttributeError, TypeError, NotImplementedError):
-            argument.realize()
-            if isinstance(layout := argument.get_layout(), ir.FlexibleLayout):
-                return ir.ExternKernel.require_exact_strides(argument, layout.stride)
-        return argument
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if keywords or type(arguments[place]) is not torch.Tensor or is_observed():
+            return dispatched(*arguments, **keywords)
+        return implementation(*arguments)
 
-    def constraint(_: object, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
-        return tuple(map(dense, arguments)), keywords
+    with contextlib.suppress(AttributeError):
+        dispatched, operator._op = operator._op, call
 
-    if lowering is not None:
-        with contextlib.suppress(TypeError):
-            lowering(operator, layout_constraint=constraint, warn=False)
+
+@functools.cache
+def accept_any_order(operator: Any) -> None:
+    """Let Inductor choose the memory order of the operator's inputs, as it does for convolutions.
+
+    The public tag `flexible_layout` would also let it pad odd strides on CUDA, and the kernels
+    would then copy each such tensor. Inductor pads nothing for an operator that has no tag.
+    """
+    with contextlib.suppress(TypeError):
+        find("_inductor.lowering:make_fallback", None)(operator, warn=False)

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from .. import _native
 from .._torch.compiler import inline_only
 from .._torch.state import has_storage, is_observed, keeps_graph
-from ..call import Call, Saved
+from ..call import Call, Saved, new
 from . import gradients
 
 
@@ -22,7 +22,7 @@ def run(call: Call) -> Tensor:
         or (bias is not None and bias.requires_grad)
         or (residual is not None and residual.requires_grad)
     ):
-        return BatchNormFunction.apply(x, weight, bias, residual, call)
+        return _apply(x, weight, bias, residual, call)
     return _native.kernels.forward(call, False, False, None)[0]
 
 
@@ -58,7 +58,7 @@ class BatchNormFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Any, weight: Any, bias: Any, residual: Any, call: Call) -> Tensor:
-        gated = wants_gates(call)
+        gated = (residual is not None or not call.batch_stats) and wants_gates(call)
         y, stats, gates = _native.kernels.forward(call, True, gated, None)
         save(ctx, call, stats, gates, y.stride() if gated or not call.batch_stats else None)
         return y
@@ -67,11 +67,11 @@ class BatchNormFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight, residual, mask, gates = ctx.saved_tensors
         bias, stats, strides, batch_stats, eps, fusion, gather = ctx.state
-        call = Call(
+        call = new(Call, (
             x, weight, bias, residual, mask, None, None, None,
             batch_stats, None, eps, fusion, gather,
-        )  # fmt: skip
-        saved = Saved(call, stats, gates, strides)
+        ))  # fmt: skip
+        saved = new(Saved, (call, stats, gates, strides))
         need_x, need_weight, need_bias, need_residual, _ = ctx.needs_input_grad
         needs = need_x, need_weight, need_bias, need_residual
         compiling = is_dynamo_compiling()
@@ -90,6 +90,8 @@ class BatchNormFunction(torch.autograd.Function):
             ctx.state = None
         return *grads, None
 
+
+_apply = BatchNormFunction.apply
 
 # Inside a compiled step, Dynamo would compile `backward`, and its guards would unpack the saved
 # tensors a second time, which a checkpoint forbids.

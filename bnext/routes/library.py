@@ -13,8 +13,8 @@ from torch import Tensor
 
 from .. import _native
 from .._torch import state
-from .._torch.compiler import refuse_padding
-from ..call import Call, Fusion, Needs, Saved
+from .._torch.compiler import accept_any_order, skip_dispatcher
+from ..call import Call, Fusion, Needs, Saved, new
 from ..layout import empty_output
 
 Strides = Sequence[int] | None
@@ -58,17 +58,17 @@ def flatten(call: Call) -> tuple[Any, ...]:
     return *fields, *fusion
 
 
-def _unflatten(*arguments: Any) -> Call:
+def _unflatten(arguments: Sequence[Any]) -> Call:
     *fields, activation, parameter = arguments
-    return Call(*fields, fusion=Fusion(activation, parameter))  # type: ignore[misc]
+    return new(Call, (*fields, new(Fusion, (activation, parameter)), None))
 
 
-def _define(name: str, own: str, results: str, writes: bool, *tags: torch.Tag) -> Any:
+def _define(name: str, own: str, results: str, writes: bool) -> Any:
     fields = [
         f"{kind} {field}" for field, kind in (_FIELDS | _WRITTEN if writes else _FIELDS).items()
     ]
     arguments = ", ".join(filter(None, ["str revision", own, *fields]))
-    _library.define(f"{name}({arguments}) -> {results}", tags=(torch.Tag.pt2_compliant_tag, *tags))
+    _library.define(f"{name}({arguments}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
     return getattr(torch.ops.bnext, name).default
 
 
@@ -78,7 +78,7 @@ def composite(name: str) -> Callable[[Callable[[Call], Tensor]], Any]:
     def define(function: Callable[[Call], Tensor]) -> Any:
         operator = _define(name, "", "Tensor", True)
         _library.impl(
-            name, lambda _, *fields: function(_unflatten(*fields)), "CompositeImplicitAutograd"
+            name, lambda _, *fields: function(_unflatten(fields)), "CompositeImplicitAutograd"
         )
         return operator
 
@@ -98,14 +98,15 @@ def _operator(
     count = own.count(",") + 1 if own else 0
 
     def implement(_: str, *arguments: Any) -> Any:
-        return real(_unflatten(*arguments[count:]), *arguments[:count])
+        return real(_unflatten(arguments[count:]), *arguments[:count])
 
     def trace(_: str, *arguments: Any) -> Any:
-        refuse_padding(operator)  # not at import, which it would slow down
-        return fake(_unflatten(*arguments[count:]), *arguments[:count])
+        accept_any_order(operator)  # not at import, which it would slow down
+        return fake(_unflatten(arguments[count:]), *arguments[:count])
 
     _library.impl(name, implement, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, trace, lib=_library)
+    skip_dispatcher(operator, implement, 1 + count)
     return lambda call, *arguments: operator(REVISION, *arguments, *flatten(call))
 
 
@@ -144,7 +145,7 @@ def _apply(call: Call, stats: Tensor, gated: bool, strides: Strides) -> tuple[Te
 def _backward(
     call: Call, grad: Tensor, stats: Tensor, gates: Tensor | None, strides: Strides, needs: Needs
 ) -> tuple[Tensor | None, ...]:
-    return _native.kernels.backward(Saved(call, stats, gates, strides), grad, tuple(needs))  # type: ignore[arg-type]
+    return _native.kernels.backward(new(Saved, (call, stats, gates, strides)), grad, tuple(needs))  # type: ignore[arg-type]
 
 
 def _fake_backward(

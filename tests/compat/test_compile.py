@@ -1,3 +1,4 @@
+import re
 import uuid
 from dataclasses import replace
 from functools import partial
@@ -384,3 +385,12 @@ def test_eager_after_the_recompile_limit(device):
         for batch in (2, 3, 4):
             x = images(device, batch)
             assert_same(step(ours, x, run=compiled), step(stock, x))
+
+
+def test_generated_code_keeps_the_layout_of_its_convolutions():
+    """Inductor makes these channels-last. It need only transpose the input and the weights."""
+    layers = [(nn.Conv2d(72, 72, 3), bnext.BatchNorm2d(72)) for _ in range(2)]
+    model = nn.Sequential(*(each for pair in layers for each in pair))
+    _, (code,) = run_and_get_code(torch.compile(model), torch.randn(2, 72, 8, 8))
+    outputs = re.findall(r"\(2, 72, 6, 6\), \((.*?)\)", code)
+    assert set(outputs) == {"2592, 1, 432, 72"}
