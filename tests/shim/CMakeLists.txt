@@ -3,20 +3,22 @@ set(cuda ${PROJECT_SOURCE_DIR}/csrc/cuda)
 include_directories(BEFORE .)
 add_compile_options(-O1 -Wall -Wextra -fno-strict-aliasing -ffp-contract=off)
 
-# Makes the kernels call hooks.cpp before each load and store.
-option(BNEXT_CHECK_RACES "Check the emulated kernels for races; ASan needs this off" ON)
-if(NOT BNEXT_CHECK_RACES)
-  set(instrument "")
-elseif(CMAKE_CXX_COMPILER_ID MATCHES Clang)
-  set(instrument -fsanitize=thread -mllvm -tsan-instrument-func-entry-exit=0)
-else()
-  set(instrument -fsanitize=thread --param=tsan-instrument-func-entry-exit=0)
-endif()
-
 add_library(bnext_shim STATIC
-  fibres.cpp hooks.cpp races.cpp runtime.cpp ${cuda}/backend.cpp ${cuda}/cost.cpp ${cuda}/launch.cpp
+  fibres.cpp races.cpp runtime.cpp ${cuda}/backend.cpp ${cuda}/cost.cpp ${cuda}/launch.cpp
   ${cuda}/plan.cpp ${cuda}/tiling.cpp ${PROJECT_SOURCE_DIR}/csrc/cpu/plan.cpp)
 set_source_files_properties(fibres.cpp races.cpp PROPERTIES COMPILE_OPTIONS -O2)
+
+# Makes the kernels call hooks.cpp before each load and store.
+option(BNEXT_CHECK_RACES "Check the emulated kernels for races; ASan needs this off" ON)
+if(BNEXT_CHECK_RACES)
+  target_sources(bnext_shim PRIVATE hooks.cpp)
+  if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+    set(instrument -fsanitize=thread -mllvm -tsan-instrument-func-entry-exit=0)
+  else()
+    set(instrument -fsanitize=thread --param=tsan-instrument-func-entry-exit=0)
+  endif()
+endif()
+
 set_source_files_properties(${cuda}/instances.cu PROPERTIES LANGUAGE CXX)
 foreach(dtype f64 f32 f16 bf16)
   add_library(bnext_shim_${dtype} OBJECT ${cuda}/instances.cu)
