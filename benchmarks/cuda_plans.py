@@ -108,7 +108,19 @@ def make_call(shape: Shape, arenas: list[Tensor], call: str) -> Callable[[], Non
     def arguments(at: int) -> Call:
         skip = skips[at] if add else None
         return Call(
-            xs[at], vector, vector, skip, mask, mean, variance, None, training, 0.1, 1e-5, RELU
+            xs[at],
+            vector,
+            vector,
+            skip,
+            mask,
+            mean,
+            variance,
+            None,
+            training,
+            0.1,
+            1e-5,
+            False,
+            RELU,
         )
 
     def forward() -> tuple[Any, ...]:

@@ -32,6 +32,7 @@ class Call(NamedTuple):
     batch_stats: bool = False
     momentum: float | None = None  # None is the cumulative average
     eps: float = 0.0
+    save_memory: bool = False  # let the output be dropped, and rebuilt for backward
     fusion: Fusion = IDENTITY
     gather: Callable[[Tensor], Tensor] | None = None  # joins the ranks of a synchronised layer
 

@@ -25,7 +25,7 @@ Route = Callable[[Call], Tensor]
 
 def run(call: Call) -> Tensor:
     """Run one batch norm. The first branch is the eager path, where each 0.1 us counts."""
-    x, weight, bias, residual, mask, mean, variance, _, _, _, _, _, _ = call
+    x, weight, bias, residual, mask, mean, variance, _, _, _, _, _, _, _ = call
     plain = (
         (type(x) is Tensor or type(x) is Parameter)
         and (type(weight) is Parameter or weight is None or type(weight) is Tensor)

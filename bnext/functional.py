@@ -41,7 +41,7 @@ def batch_norm(
     return dispatch.run(
         Call(
             input, weight, bias, residual, mask, running_mean, running_var, None,
-            training, momentum, eps, resolve(activation), None,
+            training, momentum, eps, False, resolve(activation), None,
         )
     )  # fmt: skip
 

@@ -17,6 +17,9 @@ from .dispatch import run
 from .routes import standard
 from .sync import Gather, PollingGather, count_ranks
 
+SAVES_MEMORY = "_bnext_saves_memory"
+"""The attribute that `convert(save_memory=True)` gives a layer."""
+
 
 def run_layer(
     layer: _BatchNorm,
@@ -48,7 +51,7 @@ def run_layer(
     fusion = IDENTITY if activation is None else resolve(activation)
     fields = (
         x, weight, bias, residual, mask, mean, variance, counter,
-        batch_stats, momentum, layer.eps, fusion, gather,
+        batch_stats, momentum, layer.eps, SAVES_MEMORY in layer.__dict__, fusion, gather,
     )  # fmt: skip
     return run(Call(*fields) if is_dynamo_compiling() else new(Call, fields))
 

@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointPolicy
 
 from . import find
 from .state import is_observed
@@ -54,6 +55,19 @@ def is_in_checkpoint() -> bool:
     while frame and frame.f_globals.get("__name__") != "torch._higher_order_ops.wrap":
         frame = frame.f_back
     return frame is not None
+
+
+@contextlib.contextmanager
+def recomputed() -> Iterator[None]:
+    """Have backward repeat the operators that are traced in here, as if they were checkpointed."""
+    meta = find("fx.traceback:get_current_meta", dict)()
+    tags = {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": 0}
+    added = {name: meta.setdefault(name, tag) for name, tag in tags.items() if name not in meta}
+    try:
+        yield
+    finally:
+        for name in added:
+            del meta[name]
 
 
 def skip_dispatcher(operator: Any, implementation: Callable[..., Any], place: int) -> None:

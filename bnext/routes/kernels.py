@@ -10,7 +10,8 @@ from torch.compiler import is_dynamo_compiling
 from .. import _native
 from .._torch.compiler import inline_only
 from .._torch.state import has_storage, is_observed, keeps_graph
-from ..call import Call, Saved, new
+from ..call import Call, Saved, differentiable, new
+from ..saving import outputs, sweep
 from . import gradients
 
 
@@ -22,8 +23,20 @@ def run(call: Call) -> Tensor:
         or (bias is not None and bias.requires_grad)
         or (residual is not None and residual.requires_grad)
     ):
+        if call.save_memory:
+            return _run_rebuildable(call)
         return _apply(x, weight, bias, residual, call)
     return _native.kernels.forward(call, False, False, None)[0]
+
+
+def _run_rebuildable(call: Call) -> Tensor:
+    sweep.drop_earlier_outputs(call)
+    y = _apply(*differentiable(call), call)
+    node = y.grad_fn
+    stats, *_ = node.state
+    if all(each is None or outputs.is_plain(each) for each in (call.x, call.residual, call.mask)):
+        node.output = outputs.Output(y, call, stats)
+    return y
 
 
 def is_frozen(call: Call) -> bool:
@@ -42,7 +55,7 @@ def save(
     ctx: Any, call: Call, stats: Tensor, gates: Tensor | None, strides: Sequence[int] | None
 ) -> None:
     """Keep what `backward` needs to make a `Saved`."""
-    x, weight, bias, residual, mask, _, _, _, batch_stats, _, eps, fusion, gather = call
+    x, weight, bias, residual, mask, _, _, _, batch_stats, _, eps, _, fusion, gather = call
     recomputes = gates is None and fusion.activation != "identity"
     needs_x = recomputes or strides is None or not is_frozen(call)
     ctx.save_for_backward(
@@ -50,7 +63,7 @@ def save(
     )
     # As in stock, the bias may be edited before backward. Saved-tensor hooks may round what they
     # get, which the statistics would not survive.
-    ctx.state = bias, stats, strides, batch_stats, eps, fusion, gather
+    ctx.state = stats, bias, strides, batch_stats, eps, fusion, gather
 
 
 class BatchNormFunction(torch.autograd.Function):
@@ -66,10 +79,10 @@ class BatchNormFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight, residual, mask, gates = ctx.saved_tensors
-        bias, stats, strides, batch_stats, eps, fusion, gather = ctx.state
+        stats, bias, strides, batch_stats, eps, fusion, gather = ctx.state
         call = new(Call, (
             x, weight, bias, residual, mask, None, None, None,
-            batch_stats, None, eps, fusion, gather,
+            batch_stats, None, eps, False, fusion, gather,
         ))  # fmt: skip
         saved = new(Saved, (call, stats, gates, strides))
         need_x, need_weight, need_bias, need_residual, _ = ctx.needs_input_grad
@@ -87,7 +100,7 @@ class BatchNormFunction(torch.autograd.Function):
             grads = _native.kernels.backward(saved, grad, needs)
         # Autograd frees only what was saved, and a training loop may keep every step's loss.
         if not compiling and not keeps_graph():
-            ctx.state = None
+            ctx.state = ctx.output = None
         return *grads, None
 
 

@@ -1,12 +1,13 @@
 """The kernels as operators that torch can see, under autograd."""
 
+import contextlib
 import enum
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch.compiler import has_memory_budget, is_in_checkpoint
+from .._torch.compiler import has_memory_budget, is_in_checkpoint, recomputed
 from ..call import Call, differentiable, needs_grad
 from ..layout import empty_output, is_channels_last
 from ..moments import from_stats
@@ -34,7 +35,7 @@ def run(call: Call) -> Tensor:
 
 def run_compiled(call: Call) -> Tensor:
     form = Form.WHOLE if _can_update(call) and not is_in_checkpoint() else Form.PURE
-    form = Form.SPLIT if has_memory_budget() else form
+    form = Form.SPLIT if call.save_memory or has_memory_budget() else form
     strides = None
     if needs_grad(call) and (kernels.wants_gates(call) or kernels.is_frozen(call)):
         strides = _lasting_strides(call.x)
@@ -85,9 +86,9 @@ class OperatorFunction(kernels.BatchNormFunction):
             y, stats, gates = library.forward(pure, gated, strides)
         else:
             stats = library.statistics(pure._replace(residual=None))
-            y, gates = library.apply(
-                pure._replace(running_mean=None, running_var=None), stats, gated, strides
-            )
+            pure = pure._replace(running_mean=None, running_var=None)
+            with recomputed() if call.save_memory else contextlib.nullcontext():
+                y, gates = library.apply(pure, stats, gated, strides)
         if call.batch_stats and form is not Form.WHOLE:
             formula.record(call, from_stats(stats, call.eps))
         kernels.save(ctx, call, stats, gates, strides)

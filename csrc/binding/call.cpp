@@ -58,9 +58,19 @@ Activation activation_of(py::handle fusion) {
 // A braced list is evaluated from left to right.
 Call Call::of(py::handle tuple) {
   Items items(tuple, std::size(call_fields));
-  return {items.object(), items.object(),         items.object(), items.object(),
-          items.object(), items.object(),         items.object(), items.object(),
-          items.flag(),   items.number_or_none(), items.number(), activation_of(items.object()),
+  return {items.object(),
+          items.object(),
+          items.object(),
+          items.object(),
+          items.object(),
+          items.object(),
+          items.object(),
+          items.object(),
+          items.flag(),
+          items.number_or_none(),
+          items.number(),
+          items.flag(),
+          activation_of(items.object()),
           items.object()};
 }
 

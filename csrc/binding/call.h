@@ -7,8 +7,8 @@ namespace bnext {
 
 // Python checks these against its own when it imports the module.
 inline constexpr const char* call_fields[] = {
-    "x",       "weight",      "bias",     "residual", "mask",   "running_mean", "running_var",
-    "counter", "batch_stats", "momentum", "eps",      "fusion", "gather"};
+    "x",       "weight",      "bias",     "residual", "mask",        "running_mean", "running_var",
+    "counter", "batch_stats", "momentum", "eps",      "save_memory", "fusion",       "gather"};
 inline constexpr const char* saved_fields[] = {"call", "stats", "gates", "strides"};
 
 // The handles are borrowed from the tuple.
@@ -17,6 +17,7 @@ struct Call {
   bool batch_stats;
   std::optional<double> momentum;
   double eps;
+  bool save_memory;
   Activation activation;
   py::handle gather;
 

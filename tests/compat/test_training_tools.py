@@ -127,7 +127,7 @@ def test_a_forward_in_a_backward_hook_is_counted(device, kind, reentrant):
 
 def test_a_kept_loss_holds_no_statistics_after_its_last_backward(device):
     y = twins(device)[0](images(device))
-    stats = weakref.ref(y.grad_fn.state[1])
+    stats = weakref.ref(y.grad_fn.state[0])
     y.sum().backward(retain_graph=True)
     assert stats() is not None
     y.sum().backward()
