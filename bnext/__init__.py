@@ -7,7 +7,6 @@ from .tools.conversion import convert, revert
 from .tools.explanation import explain
 from .tools.folding import fold
 from .tools.recalibration import recalibrate
-from .tools.rules import add_rule
 
 __version__ = "0.1.0"
 
@@ -18,7 +17,6 @@ __all__ = [
     "BatchNormAct",
     "BatchNormFunction",
     "SyncBatchNorm",
-    "add_rule",
     "batch_norm",
     "convert",
     "explain",

@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
 TABLE = (
     Row("identity", nn.Identity, ()),
-    Row("relu", nn.ReLU, (F.relu, F.relu_, torch.relu)),
+    Row("relu", nn.ReLU, (F.relu, F.relu_, torch.relu, torch.relu_)),
     Row("relu6", nn.ReLU6, (F.relu6,)),
     Row("leaky_relu", nn.LeakyReLU, (F.leaky_relu, F.leaky_relu_), "negative_slope"),
     Row("elu", nn.ELU, (F.elu, F.elu_), "alpha"),

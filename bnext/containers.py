@@ -22,6 +22,8 @@ class BatchNormAct(nn.Module):
     `act` may be any module, or the name of one of bnext's activations.
     """
 
+    __jit_unused_properties__ = ["weight", "bias"]  # noqa: RUF012
+
     def __init__(self, bn: nn.Module, act: Activation) -> None:
         super().__init__()
         if not isinstance(bn, nn.Module):
@@ -30,6 +32,16 @@ class BatchNormAct(nn.Module):
             raise TypeError(f"act is {act!r}, expected a module or a name, such as nn.ReLU()")
         self.bn = bn
         self.act = as_module(act)
+
+    # Initialisers set these on any module whose class has "BatchNorm" in its name.
+
+    @property
+    def weight(self) -> Tensor | None:
+        return getattr(self.bn, "weight", None)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return getattr(self.bn, "bias", None)
 
     def forward(
         self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None

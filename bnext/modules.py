@@ -1,5 +1,6 @@
-"""The batch-norm layers. They add no attribute to torch's, so swapping a class converts one."""
+"""The batch-norm layers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,13 +13,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ._torch import compiler, state
 from ._torch.modules import LeafUnderFx
 from .activations import Activation, portable, resolve
-from .call import IDENTITY, Call, new, values_per_channel
+from .call import IDENTITY, Call, Fusion, new, values_per_channel
 from .dispatch import run
 from .routes import standard
 from .sync import Gather, PollingGather, count_ranks
 
 SAVES_MEMORY = "_bnext_saves_memory"
 """The attribute that `convert(save_memory=True)` gives a layer."""
+
+observers: list[Callable[[Any, Tensor, Fusion, Tensor | None], None]] = []
+"""Each is told of every layer that runs, with its input, activation and residual."""
 
 
 def run_layer(
@@ -49,6 +53,8 @@ def run_layer(
     elif counter is None and momentum is None:
         momentum = 0.0
     fusion = IDENTITY if activation is None else resolve(activation)
+    for observe in observers:
+        observe(layer, x, fusion, residual)
     fields = (
         x, weight, bias, residual, mask, mean, variance, counter,
         batch_stats, momentum, layer.eps, SAVES_MEMORY in layer.__dict__, fusion, gather,
@@ -187,11 +193,11 @@ class BatchNorm3d(_Layer, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d` on fused kernels: `bn(x, activation=..., residual=..., mask=...)`."""
 
 
-class SyncBatchNorm(_Layer, nn.BatchNorm2d):
-    """Batch norm of any rank whose training statistics span the ranks of `process_group`.
+class Synchronised(_Layer):
+    """What all of bnext's synchronised layers share. It takes inputs of any rank.
 
     DistributedDataParallel refuses subclasses of `torch.nn.SyncBatchNorm` on the CPU, so this is
-    not one. Freezers look for that class or for `BatchNorm2d`, so it is the latter.
+    not one.
     """
 
     def __init__(
@@ -228,3 +234,10 @@ class SyncBatchNorm(_Layer, nn.BatchNorm2d):
                 raise RuntimeError("a scripted SyncBatchNorm cannot synchronise: call eval() first")
             return self._scripted_forward(input, activation, residual, mask)  # type: ignore[arg-type]
         return run_synchronised(self, self.process_group, input, activation, residual, mask)
+
+
+class SyncBatchNorm(Synchronised, nn.BatchNorm2d):
+    """Batch norm of any rank whose training statistics span the ranks of `process_group`.
+
+    Freezers look for `torch.nn.SyncBatchNorm` or for `BatchNorm2d`, so it is the latter.
+    """

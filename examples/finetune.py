@@ -51,7 +51,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     # Training amplifies rounding. Moving the first weights by their last bit shows by how much.
     nudged = models["nudged stock"] = copy.deepcopy(stock)
     nudged.conv1.weight.data.nextafter_(torch.zeros_like(nudged.conv1.weight))
-    print(bnext.explain(models["bnext"]))
+    print(bnext.explain(models["bnext"], torch.zeros(2, 3, size, size, device=options.device)))
 
     mean, std = (
         torch.tensor(stock.pretrained_cfg[key], device=options.device).view(3, 1, 1)

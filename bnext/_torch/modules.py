@@ -39,3 +39,16 @@ class LeafUnderFx(Module):
 
     _call_as_usual = Module._call_impl
     _call_impl = _UnderFx()  # type: ignore[assignment]
+
+
+REPLICATE = "_replicate_for_data_parallel"
+"""The method with which DataParallel copies a module."""
+
+
+def is_called_plainly(module: Module) -> bool:
+    """Whether `module(x)` is just `module.forward(x)`. It is not while torch.fx traces."""
+    return (
+        type(module).__call__ is _usual_call
+        and module._compiled_call_impl is None
+        and not has_hooks(module)
+    )

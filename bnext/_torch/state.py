@@ -13,6 +13,7 @@ from . import find, perhaps
 
 _dispatch_modes = find("_C:_len_torch_dispatch_stack", perhaps)
 _function_modes = find("_C:_is_torch_function_mode_enabled", perhaps)
+_function_mode_stack = find("overrides:_get_current_function_mode_stack", lambda: [None])
 _pre_dispatch_modes = find("_ops:_len_torch_dispatch_stack_pre_dispatch", perhaps)
 _jit_tracing = find("_C:_is_tracing", torch.jit.is_tracing)
 _tracing_mode = find("_C:_get_dispatch_mode", perhaps)
@@ -79,6 +80,16 @@ def is_recording() -> bool:
         _jit_tracing()
         or _pre_dispatch_modes()
         or any(key is None or _tracing_mode(key) for key in _MODE_KEYS)
+    )
+
+
+def is_followed() -> bool:
+    """Whether a tracer or a TorchFunctionMode expects to see each of a model's own calls."""
+    if is_exporting() or (not is_dynamo_compiling() and _jit_tracing()):
+        return True
+    # `torch.set_default_device` installs a mode too, which only fills in an argument.
+    return _function_modes() and any(
+        type(mode).__name__ != "DeviceContext" for mode in _function_mode_stack()
     )
 
 

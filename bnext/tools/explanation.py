@@ -1,19 +1,24 @@
 """`explain`: what each batch norm of a model runs as."""
 
-from typing import NamedTuple
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import torch
 from tabulate import tabulate
-from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from ..containers import BatchNormAct
-from ..modules import SyncBatchNorm
-from .chain import LAYERS
-from .classes import block_class, class_of, may_subclass, stock_class
+from ..call import Fusion
+from ..modules import Synchronised, observers
+from .binding import bound_methods
 from .conversion import is_layer, reason_to_leave, require_module
-from .known import IDENTITY, activation_of, is_watched
-from .rehearsal import Outcome, rehearse
-from .rules import has_rule
+from .eager import uncompiled
+from .fuse.chain import OUR_FORWARDS
+from .known import has_own_forward, is_watched
+from .methods import block_method
+from .readers import Read, Readers, Value
 
 
 class Row(NamedTuple):
@@ -25,70 +30,165 @@ class Row(NamedTuple):
 
 
 class Explanation(str):
-    """The table as text. `rows` has the same as data."""
+    """The table as text, and the same as data."""
 
     rows: list[Row]
+    fused_share: float | None = None
+    """Of the elements that go from a batch norm, or its sum, into an activation that the kernels
+    have: the share that was fused. None without inputs, or without such elements."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
-def explain(model: nn.Module) -> Explanation:
-    """A table of the model's batch norms: what each is fused with, or why it is not.
+class _Run(NamedTuple):
+    """One call of a layer on the kernels."""
 
-    The model is not run. The table holds for its present hooks and train or eval mode, and for
-    residuals that have the shape and dtype of the layer's output.
+    adds: bool
+    activation: str | None
+    elements: int
+
+    def __str__(self) -> str:
+        return " + ".join(filter(None, ["add" * self.adds, self.activation]))
+
+
+def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Explanation:
+    """A table of the model's batch norms: which run on bnext's kernels, or why not.
+
+    Given inputs, it runs the model on them twice, in its present mode and without gradients, and
+    also tells what each layer was fused with, or why not. Buffers, inputs and random generators
+    are left as they were.
     """
     require_module(model)
-    outcomes = rehearse(model)
-    parents = {child: module for module in model.modules() for child in module.children()}
-    rows = [
-        _row(name or "(model)", layer, parents.get(layer), outcomes.get(layer, []))
-        for name, layer in model.named_modules()
-        if isinstance(layer, _BatchNorm)
-    ]
+    layers = {
+        module: name or "(model)" for name, module in model.named_modules() if is_layer(module)
+    }
+    rows = [_static_row(name, layer) for layer, name in layers.items()]
+    share, ending = None, ". To see what is fused, pass inputs: explain(model, x)"
+    if rows and (example_inputs or example_kwargs):
+        with _observed() as runs:
+            _run(model, example_inputs, example_kwargs)
+        with _observed() as direct, Readers(model, list(layers)) as readers:
+            _run(model, example_inputs, example_kwargs)
+        rows = [
+            _row(row, runs[layer], readers.outputs[layer], runs)
+            for row, layer in zip(rows, layers, strict=True)
+        ]
+        total = readers.activated + _activated(direct)
+        share = _activated(runs) / total if total else None
+        ending = f", {sum(bool(row.fused_with) for row in rows)} fused"
+        if share is not None:
+            ending += f". Fused, of the activation elements that follow one: {share:.1%}"
     table = tabulate(rows, ["layer", "kernel", "fused with", "note"], disable_numparse=True)
     ours = sum(row.kernel != "stock" for row in rows)
-    fused = sum(bool(row.fused_with) for row in rows)
-    summary = f"{len(rows)} batch norms: {ours} on bnext's kernels, {fused} fused"
+    summary = f"{len(rows)} batch norms: {ours} on bnext's kernels{ending}"
     explanation = Explanation(f"{table}\n\n{summary}" if rows else "The model has no batch norm.")
-    explanation.rows = rows
+    explanation.rows, explanation.fused_share = rows, share
     return explanation
 
 
-def _row(name: str, layer: nn.Module, parent: nn.Module | None, outcomes: list[Outcome]) -> Row:
-    if not is_layer(layer):
-        return Row(name, "stock", "", reason_to_leave(layer, False) or "not converted")
-    kernel = "bnext sync" if isinstance(layer, SyncBatchNorm) else "bnext"
-    if isinstance(parent, BatchNormAct) and not (is_watched(layer) or is_watched(parent.act)):
-        activation = activation_of(parent.act)
-        fused = (activation[0],) if activation and activation != IDENTITY else ()
-        outcomes = [Outcome(fused, "" if fused else f"followed by {type(parent.act).__name__}")]
-    if not outcomes:
-        return Row(name, kernel, "", _why_not_reached(layer, parent))
-    fusions = dict.fromkeys(" + ".join(outcome.fused) for outcome in outcomes if outcome.fused)
-    notes = dict.fromkeys(outcome.stopped_by for outcome in outcomes if outcome.stopped_by)
-    note = "; ".join(notes) or ("" if fusions else "nothing to fuse it with")
-    return Row(name, kernel, "; ".join(fusions), note)
+@contextlib.contextmanager
+def _observed() -> Iterator[dict[nn.Module, list[_Run]]]:
+    runs: dict[nn.Module, list[_Run]] = defaultdict(list)
+
+    def observe(layer: nn.Module, x: Tensor, fusion: Fusion, residual: Tensor | None) -> None:
+        activation = None if fusion.activation == "identity" else fusion.activation
+        runs[layer].append(_Run(residual is not None, activation, x.numel()))
+
+    observers.append(observe)
+    try:
+        yield runs
+    finally:
+        observers.remove(observe)
 
 
-def _why_not_reached(layer: nn.Module, parent: nn.Module | None) -> str:
-    if is_watched(layer):
-        return "it has a hook or its own forward"
-    if type(layer) not in LAYERS:
-        return f"{type(layer).__name__} is a subclass"
-    if parent is None:
-        return "nothing follows it"
-    if isinstance(parent, nn.ModuleList | nn.ModuleDict):
-        return f"it is called from a {type(parent).__name__}"
-    cls = class_of(parent)
-    stock = stock_class(cls)
-    if "forward" in vars(parent):
+def _activated(runs: dict[nn.Module, list[_Run]]) -> int:
+    return sum(run.elements for each in runs.values() for run in each if run.activation)
+
+
+def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """The model gets copies of its buffers, so a graph that awaits backward stays valid too."""
+    args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))
+    devices = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
+    with contextlib.ExitStack() as stack:
+        copies: dict[Tensor, Tensor] = {}
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                if not nn.parameter.is_lazy(buffer):
+                    stack.callback(module._buffers.__setitem__, name, buffer)
+                    module._buffers[name] = copies.setdefault(buffer, buffer.detach().clone())
+        with torch.no_grad(), torch.random.fork_rng(devices, device_type="cuda"), uncompiled():
+            model(*args, **kwargs)
+
+
+def _static_row(name: str, layer: nn.Module) -> Row:
+    if isinstance(layer, Synchronised):
+        return Row(name, "bnext sync", "", "")
+    if type(layer).forward in OUR_FORWARDS or "forward" in bound_methods(layer):
+        return Row(name, "bnext", "", "")
+    return Row(name, "stock", "", reason_to_leave(layer, False) or "not converted")
+
+
+def _row(row: Row, runs: list[_Run], outputs: list[Value], all_runs: Any) -> Row:
+    if not runs:
+        if row.kernel == "stock":
+            return row
+        if not outputs:
+            return row._replace(note="not called on these inputs")
+        return row._replace(kernel="stock", note="a patched function or this input needs stock's")
+    row = row._replace(kernel="bnext") if row.kernel == "stock" else row
+    notes = [
+        _why_not_more(run, output, all_runs)
+        for run, output in zip(runs, outputs, strict=False)
+        if not run.activation
+    ]
+    fused_with, note = (
+        "; ".join(filter(None, dict.fromkeys(map(str, each)))) for each in (runs, notes)
+    )
+    return row._replace(fused_with=fused_with, note=note)
+
+
+def _why_not_more(run: _Run, value: Value, all_runs: Any) -> str:
+    """Why a call took no activation."""
+    subject = "its output"
+    if run.adds and value.reads and value.reads[0].sum:
+        subject, value = "the sum", value.reads[0].sum
+    if not value.reads:
+        return "" if run.adds else "nothing follows it"
+    read = value.reads[0]
+    if len(value.reads) > 1 and any(each.is_activation or each.sum for each in value.reads):
+        names = ", ".join(dict.fromkeys(each.name for each in value.reads))
+        return f"{subject} is read more than once: {names}"
+    if not (read.is_activation or read.sum):
+        return f"followed by {read.name}"
+    return read.misfit or _obstacle(value, read, all_runs)
+
+
+def _obstacle(value: Value, read: Read, all_runs: Any) -> str:
+    """What stands between a layer and a step that the kernels could have taken."""
+    pairs = zip(value.stack, read.stack, strict=False)
+    shared = next((i for i, (a, b) in enumerate(pairs) if a is not b), None)
+    shared = min(len(value.stack), len(read.stack)) if shared is None else shared
+    for module in (*value.stack[shared:], *read.stack[shared:]):
+        if is_watched(module):
+            return f"a {type(module).__name__} on the way has a hook or its own forward"
+    if not shared:
+        return f"the {read.name} after it is outside the model's modules"
+    for block in value.stack[shared - 1 :]:
+        if not is_layer(block) and not bound_methods(block):
+            return _why_not_read(block)
+    if read.sum and any(all_runs[each] and all_runs[each][0].adds for each in read.sum.layers):
+        return "the other batch norm of the sum took the addition"
+    if len(read.stack) > shared:
+        return f"the {read.name} after it is inside a {type(read.stack[shared]).__name__}"
+    name = type(value.stack[shared - 1]).__name__
+    return f"other code of {name} runs before the {read.name}, or its form is not one that is read"
+
+
+def _why_not_read(block: nn.Module) -> str:
+    cls = type(block)
+    if has_own_forward(block):
         return f"the forward of its {cls.__name__} has been replaced"
-    if cls is stock and block_class(stock) is not stock:
-        return "not fused: convert with fuse=True"
-    if not has_rule(stock):
-        return f"{cls.__name__} has no rule: see bnext.add_rule"
-    if not may_subclass(stock):
-        return f"a subclass of {cls.__name__} might behave differently"
-    return f"no plain call of it was found in the source of {cls.__name__}"
+    if hasattr(cls.forward, "__wrapped__") or block_method("forward", cls.forward) is None:
+        return f"the source of {cls.__name__}.forward is missing, or cannot be rewritten"
+    return f"its {cls.__name__} is not converted, or with fuse=False"

@@ -1,15 +1,18 @@
 """What a module or function computes, as far as fusing needs to know. Asked anew at every call."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 
 from .._torch.compiler import inline_only
-from .._torch.modules import has_hooks
-from ..activations import FUNCTIONS as FUNCTIONS
-from ..activations import describe
+from .._torch.modules import is_called_plainly
+from ..activations import FUNCTIONS, TABLE, describe
+from .binding import Owner
+from .patches import Route, is_intact, is_torchs, own_method, route_of
 
 Activation = tuple[str, float]
 IDENTITY: Activation = ("identity", 1.0)
@@ -26,18 +29,38 @@ ALLOCATING = (
 )
 
 
-def _always(name: str) -> Callable[..., Activation]:
-    return lambda *_, **__: (name, 1.0)
+def _always(name: str) -> Callable[[Any], Activation]:
+    return lambda _: (name, 1.0)
+
+
+def _dropout(p: float = 0.5, training: bool = True, inplace: bool = False) -> Activation | None:
+    return IDENTITY if p == 0 or (not training and 0 <= p <= 1) else None
 
 
 def _idle(rate: str) -> Callable[[Any], Activation | None]:
     return lambda module: None if module.training and getattr(module, rate) else IDENTITY
 
 
+_MEANINGS = {
+    function: (meaning, route_of(function))
+    for function, meaning in {**FUNCTIONS, F.dropout: _dropout}.items()
+    if is_torchs(function)
+}
+
+# The methods of a tensor that are activations, each with the function that it equals.
+METHODS = {
+    name: getattr(torch, name.rstrip("_"))
+    for function in _MEANINGS
+    for name in (function.__name__, function.__name__ + "_")
+    if hasattr(torch.Tensor, name) and hasattr(torch, name)
+}
+
 # Keyed by name, so that no library is imported.
-_CLASSES: dict[tuple[str, str], Callable[[Any], Activation | None]] = {
+_LIBRARY_CLASSES: dict[tuple[str, str], Callable[[Any], Activation | None]] = {
     ("torch.nn.modules.dropout", "Dropout"): _idle("p"),
+    ("torch.nn.modules.dropout", "Dropout1d"): _idle("p"),
     ("torch.nn.modules.dropout", "Dropout2d"): _idle("p"),
+    ("torch.nn.modules.dropout", "Dropout3d"): _idle("p"),
     ("torchvision.ops.stochastic_depth", "StochasticDepth"): _idle("p"),
     ("timm.layers.drop", "DropPath"): _idle("drop_prob"),
     ("timm.layers.drop", "DropBlock2d"): _idle("drop_prob"),
@@ -48,28 +71,70 @@ _CLASSES: dict[tuple[str, str], Callable[[Any], Activation | None]] = {
     ("timm.layers.activations", "Tanh"): _always("tanh"),
     ("transformers.activations", "SiLUActivation"): _always("silu"),
     ("transformers.activations", "GELUActivation"): (
-        lambda module: ("gelu", 1.0) if module.act is F.gelu else None
+        lambda module: function_meaning(module.act, (), {})
     ),
 }
+_TORCH_CLASSES = {row.module for row in TABLE}
+_classes: dict[type, tuple[Callable[[Any], Activation | None], Route]] = {}
 
 
-def activation_of(module: nn.Module) -> Activation | None:
+def learn(cls: type) -> None:
+    """Let `module_meaning` know this class, if it is an activation or a switchable identity."""
+    meaning = _LIBRARY_CLASSES.get((cls.__module__, cls.__name__))
+    meaning = describe if cls in _TORCH_CLASSES else meaning
+    if meaning and cls not in _classes and (forward := own_method(cls, "forward")):
+        _classes[cls] = meaning, ((cls, "forward", forward), *route_of(forward))
+
+
+for _cls in _TORCH_CLASSES:
+    learn(_cls)
+
+
+def module_meaning(module: nn.Module) -> Activation | None:
     """What calling the module does right now, if a kernel can do that in its place."""
-    cls = type(module)
-    if getattr(cls.forward, "__module__", "") != cls.__module__ or hasattr(
-        cls.forward, "__wrapped__"
-    ):
-        return None  # inherited by a subclass, or patched
-    if cls.__module__ in ("torch.nn.modules.activation", "torch.nn.modules.linear"):
-        return describe(module)
-    meaning = _CLASSES.get((cls.__module__, cls.__name__))
-    return None if meaning is None else meaning(module)
+    known = _classes.get(type(module))
+    if known is None or "forward" in module.__dict__:
+        return None
+    return known[0](module) if is_intact(known[1]) and is_called_plainly(module) else None
+
+
+def is_known_function(function: Any) -> bool:
+    return is_torchs(function) and function in _MEANINGS
+
+
+def function_meaning(function: Any, args: tuple[Any, ...], kwargs: Any) -> Activation | None:
+    """The same for `function(y, *args, **kwargs)`."""
+    if type(function) not in _FUNCTION_TYPES or (known := _MEANINGS.get(function)) is None:
+        return None
+    for argument in (*args, *kwargs.values()):
+        if type(argument) not in (bool, int, float, str):
+            return None
+    try:
+        return known[0](*args, **kwargs) if is_intact(known[1]) else None
+    except TypeError:  # the function itself will say what is wrong with its arguments
+        return None
+
+
+_FUNCTION_TYPES = (type(F.relu), type(torch.relu))
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether someone other than `convert` has replaced `forward` on this one module."""
+    forward: Any = getattr(module, "forward", None)
+    if type(forward) is not MethodType:
+        return True
+    owner: Any = forward.__self__
+    if type(owner) is Owner:
+        method = owner.forward
+        return (
+            method is None or forward.__func__ is not method.entry or owner.module() is not module
+        )
+    return owner is not module or forward.__func__ is not type(module).forward
 
 
 def is_watched(module: nn.Module) -> bool:
-    """Whether calling the module does more than run its class's `forward`."""
-    state = module.__dict__
-    return "forward" in state or "_compiled_call_impl" in state or has_hooks(module)
+    """Whether calling the module does more than its class's `forward` says."""
+    return has_own_forward(module) or not is_called_plainly(module)
 
 
-inline_only(activation_of, is_watched, callees_too=True)
+inline_only(module_meaning, function_meaning, has_own_forward, is_watched, callees_too=True)

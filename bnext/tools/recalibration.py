@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
-from ..modules import SyncBatchNorm
+from ..modules import Synchronised
 from ..sync import count_ranks
 from .conversion import reason_to_leave, require_module
 from .eager import uncompiled
@@ -126,7 +126,7 @@ class _Watcher:
         self.mean, self.variance = layer.running_mean, layer.running_var
         self.population = Population(self.mean)
         self.group = group
-        self.synchronises = isinstance(layer, SyncBatchNorm | nn.SyncBatchNorm)
+        self.synchronises = isinstance(layer, Synchronised | nn.SyncBatchNorm)
         if self.synchronises:
             self.group = layer.process_group or dist.group.WORLD
             self.group = self.group if count_ranks(self.group) > 1 else None
@@ -170,7 +170,7 @@ class _Watcher:
             )
         self.population.observe(x, args[3] if len(args) > 3 else kwargs.get("mask"))
         # Without buffers a layer uses batch statistics, and in eval mode it does not synchronise.
-        can_join = isinstance(layer, SyncBatchNorm) or (self.synchronises and not x.is_cpu)
+        can_join = isinstance(layer, Synchronised) or (self.synchronises and not x.is_cpu)
         layer.training = self.in_step and can_join
         layer.running_mean = layer.running_var = None
         if x.numel() == x.size(1) and not layer.training:

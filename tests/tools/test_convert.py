@@ -2,8 +2,6 @@
 
 import copy
 import io
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -57,24 +55,19 @@ def test_idempotent_and_reversible(options):
 def test_a_bare_layer_of_each_rank():
     for rank in (1, 2, 3):
         stock, converted = pair(getattr(nn, f"BatchNorm{rank}d")(4))
-        assert type(converted) is getattr(bnext, f"BatchNorm{rank}d")
+        assert type(converted) is type(stock)
+        assert fusions(converted, images(3, 4, *[2] * rank)) == [""]
         assert_same(converted, stock, images(3, 4, *[2] * rank))
 
 
 @pytest.mark.parametrize("sync", [False, True])
-def test_pickle_in_a_fresh_process(sync, tmp_path):
+def test_pickle(sync):
     layers = pytest.importorskip("timm.layers")
     stock, converted = pair(network().append(layers.BatchNormAct2d(4)), sync=sync)
     torch.save(converted, buffer := io.BytesIO())
     loaded = torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
     assert classes(loaded) == classes(converted)
     assert_same(loaded, stock, images())
-    if not sync:
-        torch.save(converted[:2], tmp_path / "model.pt")
-        script = "import sys, torch; m = torch.load(sys.argv[1], weights_only=False); "
-        script += "print(sys.modules['bnext'].explain(m))"
-        command = [sys.executable, "-c", script, tmp_path / "model.pt"]
-        assert "3 fused" in subprocess.check_output(command, text=True)
 
 
 def test_sequential_stays_a_sequence():
@@ -93,7 +86,7 @@ def test_shared_layers():
     stock, converted = pair(nn.Sequential(shared, nn.ReLU(), shared, nn.Tanh(), block))
     assert converted[0] is converted[2]
     assert_same(converted, stock, images())
-    assert bnext.explain(converted).rows[0].fused_with == "relu; tanh"
+    assert bnext.explain(converted, images()).rows[0].fused_with == "relu; tanh"
 
 
 class Doubling(nn.BatchNorm2d):
@@ -106,14 +99,13 @@ class Shifted(nn.ReLU):
         return super().forward(x) + 1
 
 
-def test_subclasses_and_lazy_layers_are_left_alone():
+def test_subclasses_are_left_alone_and_lazy_layers_are_not():
     stock, converted = pair(nn.Sequential(Doubling(4), nn.ReLU(), nn.BatchNorm2d(4), Shifted()))
     assert type(converted[0]) is Doubling
     assert_same(converted, stock, images())
     lazy = bnext.convert(nn.Sequential(nn.LazyBatchNorm2d(), nn.ReLU()))
-    assert "lazy" in bnext.explain(lazy)
     lazy(images().float())
-    assert fusions(bnext.convert(lazy), images().float()) == ["relu"]
+    assert fusions(lazy, images().float()) == ["relu"]
 
 
 def hook_each_kind(module):
@@ -169,7 +161,7 @@ def test_a_removed_hook_gives_the_fusion_back():
     _, converted = pair(network())
     with converted[1].relu.register_forward_hook(lambda *_: None):
         assert fusions(converted, images())[1:3] == ["", "add"]
-        assert "the ReLU after it has a hook" in bnext.explain(converted).rows[1].note
+        assert "a ReLU on the way has a hook" in bnext.explain(converted, images()).rows[1].note
     assert fusions(converted, images()) == FUSED
 
 
@@ -242,7 +234,9 @@ def test_sync_takes_over_torch_and_timm_layers():
     assert classes(bnext.convert(copy.deepcopy(model))) == classes(model)
     stock, converted = pair(model, sync=True)
     for layer in converted[1:]:
-        assert isinstance(layer, bnext.SyncBatchNorm) and not isinstance(layer, nn.SyncBatchNorm)
+        assert isinstance(layer, bnext.modules.Synchronised) and not isinstance(
+            layer, nn.SyncBatchNorm
+        )
         assert layer.process_group == "theirs"
     assert fusions(converted, images()) == ["", "relu"]
     assert_same(converted, stock, images())
@@ -259,26 +253,3 @@ def test_refusals():
     with pytest.raises(ValueError, match="sync=True"):
         bnext.convert(model := unit(), process_group="group")
     assert type(model[1]) is nn.BatchNorm2d
-    with pytest.raises(TypeError, match="subclass of torch"):
-        bnext.add_rule(unit())
-
-
-def test_explain_gives_each_reason():
-    class Unruled(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.bn = nn.BatchNorm2d(4)
-
-    model = nn.Sequential(unit(nn.ReLU()), unit(nn.Softplus()), unit(), Unruled(), Doubling(4))
-    assert bnext.explain(model).rows[0].note == "not converted"
-    assert "fuse=True" in bnext.explain(bnext.convert(model, fuse=False)).rows[0].note
-    model[2][1].register_forward_hook(print)
-    explanation = bnext.explain(bnext.convert(model))
-    assert explanation.rows == [
-        ("0.1", "bnext", "relu", ""),
-        ("1.1", "bnext", "", "followed by Softplus"),
-        ("2.1", "bnext", "", "it has a hook or its own forward"),
-        ("3.bn", "bnext", "", "Unruled has no rule: see bnext.add_rule"),
-        ("4", "stock", "", "Doubling is a subclass, which may compute something else"),
-    ]
-    assert explanation.endswith("5 batch norms: 4 on bnext's kernels, 1 fused")

@@ -84,12 +84,10 @@ def test_trace(twins):
     torch.testing.assert_close(torch.jit.trace(converted, images())(x), stock(x))
 
 
-def test_fx_keeps_the_mode_switchable(twins):
-    stock, converted = twins
-    traced = torch.fx.symbolic_trace(converted)
-    for training in (False, True):
-        x = images()
-        torch.testing.assert_close(traced.train(training)(x), stock.train(training)(x))
+def test_fx_records_the_stock_model(twins):
+    stock, converted = (torch.fx.symbolic_trace(model) for model in twins)
+    assert converted.code == stock.code
+    assert_same(converted, stock, images())
 
 
 def test_feature_extraction_finds_the_same_nodes():

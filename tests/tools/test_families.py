@@ -110,7 +110,9 @@ def test_family(family, device):
         assert fused >= counted.elements * (0.9 if family == "timm se-resnet" else 1) > 0
 
         layers = dict(converted.named_modules())
-        told = {layers[row.layer].weight: row.fused_with for row in bnext.explain(converted).rows}
+        told = {
+            layers[row.layer].weight: row.fused_with for row in bnext.explain(converted, x).rows
+        }
         assert [told[weight] for _, _, weight in calls] == [what for what, _, _ in calls]
         converted.load_state_dict(stock.state_dict())
 

@@ -40,7 +40,7 @@ def block_class(body):
 
 
 def blocks(body):
-    return pair(bnext.add_rule(block_class(body))())
+    return pair(block_class(body)())
 
 
 PROGRAMS = {
@@ -83,7 +83,7 @@ def test_program(body):
     stock, converted = blocks(body)
     assert fusions(converted, images()) == PROGRAMS[body]
     assert_same(converted, stock, images())
-    told = {row.fused_with for row in bnext.explain(converted).rows} - {""}
+    told = {row.fused_with for row in bnext.explain(converted, images()).rows} - {""}
     assert told >= set(PROGRAMS[body]) - {""}
 
 
@@ -137,39 +137,16 @@ def test_random_programs():
         try:
             for training in (True, False):
                 assert_same(converted.train(training), stock.train(training), images())
-            bnext.explain(converted)
+            bnext.explain(converted, images())
         except Exception as error:
             raise AssertionError(body) from error
         fused.update(fusions(converted, images()))
     assert fused >= {"", "relu", "silu", "sigmoid", "add", "add + relu"}
 
 
-@pytest.mark.parametrize("own_class", ["type(self)", "self.__class__"])
-def test_a_class_that_cannot_be_subclassed_gets_the_plain_swap(own_class):
-    stock, converted = blocks(f"super({own_class}, self).extra_repr()\nreturn self.act(self.bn(x))")
-    assert type(converted) is type(stock)
-    del converted.again  # the layer's other parent
-    assert "a subclass of Block" in bnext.explain(converted).rows[0].note
-
-
-def test_a_registry_of_subclasses_is_left_alone():
-    cls, registry = block_class("return self.act(self.bn(x))"), []
-    cls.__init_subclass__ = classmethod(registry.append)
-    assert type(bnext.convert(bnext.add_rule(cls)())) is cls and not registry
-
-
-def test_a_class_without_a_rule_gets_the_plain_swap():
-    cls = block_class("return self.act(self.bn(x))")
-    _, converted = pair(cls())
-    assert type(converted) is cls
-    assert fusions(converted, images()) == [""]
-    bnext.add_rule(cls)
-    assert fusions(bnext.convert(converted), images()) == ["relu"]
-
-
 @pytest.mark.parametrize("text", ["", "class Block(Parts):\n def forward(self, x):\n  {}\n", "(("])
 def test_source_that_is_missing_or_edited_is_not_used(text):
-    cls = bnext.add_rule(block_class("return self.act(self.bn(x))"))
+    cls = block_class("return self.act(self.bn(x))")
     name = cls.forward.__code__.co_filename
     lines = text.format("return self.smooth(self.bn(x))").splitlines(True)
     linecache.cache[name] = (0, None, lines, name)

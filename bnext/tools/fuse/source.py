@@ -34,7 +34,7 @@ def rebuild(function: FunctionType, node: ast.FunctionDef, **extra: object) -> F
     cells |= {name: CellType(value) for name, value in extra.items()}
     # The function makes those names free variables. The class mangles private names as before,
     # which ignores its leading underscores, and does not hide the real one.
-    owner = function.__qualname__.split(".")[-2]
+    owner = function.__qualname__.rpartition(".")[0].rpartition(".")[2].strip("<>")
     scope = ast.parse(f"def _bnext_scope({', '.join(cells)}):\n class ___{owner}: pass")
     next(n for n in ast.walk(scope) if isinstance(n, ast.ClassDef)).body = [node]
     module = compile(

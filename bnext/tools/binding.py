@@ -1,0 +1,156 @@
+"""Gives one module faster methods, while its class, its pickles and its copies stay stock.
+
+The methods are entries of the module's `__dict__`, where Python finds them before the class's.
+Ordinary bound methods there would keep a deleted model alive until the next garbage collection,
+and any copy of the dictionary would go on calling the original. So they are bound to an `Owner`,
+which refers to the module weakly, and they lie in a `State`, which leaves them out of copies.
+"""
+
+import copy
+import operator
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from .._torch.modules import REPLICATE
+from .._torch.state import is_exporting
+
+SETTING = "_bnext_"
+"""A bound module's attributes that begin like this go wherever its methods go, and nowhere else."""
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """A faster form of one method of a class."""
+
+    stock: Callable[..., Any]
+    entry: Callable[..., Any]
+    """What callers get in its place. It takes an `Owner` or a module for `self`."""
+    extend: Callable[..., Any] | None
+    """The same as a step of the caller's chain, `extend(chain, module, chain)`, if it can be."""
+
+
+class Owner:
+    """Stands for a module as the `self` of its bound methods."""
+
+    def __init__(self, module: nn.Module, state: "State", methods: dict[str, Method]) -> None:
+        self.methods = methods
+        self.forward = methods.get("forward")
+        weak_self, weak_state = weakref.ref(self), weakref.ref(state)
+        cls = type(module)
+
+        def bequeath(_: object) -> None:
+            # A method may outlive its module, as in `convert(Net()).forward(x)`.
+            owner, state = weak_self(), weak_state()
+            if owner is not None and state is not None:
+                heir = object.__new__(cls)
+                vars(heir).update(state.copy())
+                owner.module = lambda: heir
+
+        self.module: Callable[[], Any] = weakref.ref(module, bequeath)
+
+    def __reduce__(self) -> Any:
+        """A method that was stored elsewhere is copied or pickled with the module as its `self`."""
+        return operator.getitem, ([self.module()], 0)
+
+
+class State(dict[str, Any]):
+    """A module's `__dict__`. Lookups find the bound methods, and listings and copies do not."""
+
+    __slots__ = ("__weakref__", "owner")
+    owner: Owner
+
+    def copy(self) -> dict[str, Any]:
+        return {name: value for name, value in super().items() if not _is_ours(name, value)}
+
+    def __contains__(self, name: Any) -> bool:
+        # A strict export asks this before it looks at the class. If it went through the owner, it
+        # would name each parameter after that path.
+        return dict.__contains__(self, name) and not (is_exporting() and _is_ours(name, self[name]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+    def keys(self) -> Any:
+        return self.copy().keys()
+
+    def values(self) -> Any:
+        return self.copy().values()
+
+    def items(self) -> Any:
+        return self.copy().items()
+
+    def __copy__(self) -> dict[str, Any]:
+        return self.copy()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(self.copy(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # The one kind of dictionary that `torch.load(weights_only=True)` may construct.
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+def bind(module: nn.Module, methods: dict[str, Method]) -> None:
+    """Replace the methods that the module has been given. An attribute of its own is left alone."""
+    settings = _settings(module)
+    unbind(module)
+    vars(module).update(settings)
+    methods = {name: method for name, method in methods.items() if name not in vars(module)}
+    if not methods:
+        return
+    state = State(vars(module))
+    state.owner = Owner(module, state, methods)
+    functions: dict[str, Any] = {name: method.entry for name, method in methods.items()}
+    functions |= {"__deepcopy__": _deep_copy, REPLICATE: _replica}
+    for name, function in functions.items():
+        state.setdefault(name, MethodType(function, state.owner))
+    object.__setattr__(module, "__dict__", state)
+
+
+def unbind(module: nn.Module) -> None:
+    if isinstance(vars(module), State):
+        object.__setattr__(module, "__dict__", vars(module).copy())
+
+
+def bound_methods(module: nn.Module) -> dict[str, Method]:
+    """Those that are still in force."""
+    state = vars(module)
+    methods = state.owner.methods if isinstance(state, State) else {}
+    return {name: each for name, each in methods.items() if _is_ours(name, state.get(name))}
+
+
+def _is_ours(name: str, value: Any) -> bool:
+    if name.startswith(SETTING):
+        return True
+    if type(value) is not MethodType or type(owner := value.__self__) is not Owner:
+        return False
+    return name in owner.methods or name in ("__deepcopy__", REPLICATE)
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in dict.items(vars(module)) if name.startswith(SETTING)}
+
+
+def _deep_copy(owner: Owner, memo: dict[int, Any]) -> nn.Module:
+    module = owner.module()
+    if hasattr(type(module), "__deepcopy__"):
+        copied = type(module).__deepcopy__(module, memo)
+    else:
+        copied = copy._reconstruct(module, memo, *module.__reduce_ex__(4))  # type: ignore[attr-defined]
+    vars(copied).update(_settings(module))
+    bind(copied, owner.methods)
+    return copied
+
+
+def _replica(owner: Owner) -> nn.Module:
+    module = owner.module()
+    replica = getattr(type(module), REPLICATE)(module)
+    vars(replica).update(_settings(module))
+    bind(replica, owner.methods)
+    return replica
