@@ -126,7 +126,7 @@ class Loan {
 
  private:
   BNEXT_DEVICE Pack& own_pack(uint32_t row) const {
-    return *reinterpret_cast<Pack*>(memory_ + row / streams * launch_.ring.slot_bytes +
+    return *reinterpret_cast<Pack*>(memory_ + row / streams * launch_.slot_bytes +
                                     place_in_slot(thread_, streams, row % streams));
   }
 

@@ -78,7 +78,7 @@ class Worker {
   // the table, and to be in kept slots, which the map visits in the reduce's order.
   BNEXT_DEVICE bool has_one_run(const Tile& slab) const {
     return launch_.phases.reduces && slab.steps <= steps_per_run &&
-           slab.steps <= launch_.ring.kept_slots;
+           slab.steps <= launch_.kept_slots;
   }
 
   static BNEXT_DEVICE int end_of_run(const Tile& slab, int step) {

@@ -21,13 +21,13 @@ void work_out(Launch& launch, const Job& job, bool aligned) {
     launch.merging.collectors *= 2;
   }
 
-  launch.ring.side_bytes = job.side_bytes;
-  launch.ring.slot_bytes = plan.threads * streams(job.backward) * pack_bytes;
-  launch.ring.side_slot_bytes = plan.threads * job.side_bytes;
-  launch.ring.kept_slots = launch.phases.reduces ? plan.kept_slots(job.backward) : 0;
-  launch.ring.turning_slots =
+  launch.side_bytes = job.side_bytes;
+  launch.slot_bytes = plan.threads * streams(job.backward) * pack_bytes;
+  launch.side_slot_bytes = plan.threads * job.side_bytes;
+  launch.kept_slots = launch.phases.reduces ? plan.kept_slots(job.backward) : 0;
+  launch.turning_slots =
       !launch.phases.reduces && job.side_bytes ? side_depth : ring_depth(job.backward);
-  launch.loan.covers_data = plan.steps() * launch.ring.slot_bytes > plan.memory.loan;
+  launch.loan.covers_data = plan.steps() * launch.slot_bytes > plan.memory.loan;
   launch.loan.restores_data = launch.loan.covers_data && launch.phases.maps;
 
   launch.slab.active_threads = plan.active_threads();

@@ -34,12 +34,6 @@ struct Exchange {
   int parts;        // the partials to collect per channel: the team's members, or the ranks
 };
 
-struct RingLayout {
-  int side_bytes;                   // per pack
-  int slot_bytes, side_slot_bytes;  // for the whole block
-  int kept_slots, turning_slots;    // the second is a power of two
-};
-
 struct LoanLayout {
   bool covers_data;    // it takes slots that the reduce has used
   bool restores_data;  // and the map will need what they held
@@ -84,7 +78,12 @@ struct Launch {
 
   // work_out derives the rest. The host does that once, because a small launch would spend much of
   // its time on every thread doing so.
-  RingLayout ring;
+
+  // The ring. As a struct of their own, these change the code that nvcc makes for float32.
+  int side_bytes;                   // per pack
+  int slot_bytes, side_slot_bytes;  // for the whole block
+  int kept_slots, turning_slots;    // the second is a power of two
+
   LoanLayout loan;
   bool lanes_are_channels;  // a pack holds adjacent channels of one position
   SlabLayout slab;

@@ -85,7 +85,7 @@ class Ring {
   }
 
   BNEXT_DEVICE int turning_steps() const {
-    return slab_.steps - least(slab_.steps, launch_.ring.kept_slots);
+    return slab_.steps - least(slab_.steps, launch_.kept_slots);
   }
   BNEXT_DEVICE int step_to_map(int turn) const { return step_to_map(turn, turn < turning_steps()); }
 
@@ -113,8 +113,8 @@ class Ring {
 
   template <bool turning>
   BNEXT_DEVICE void done_mapping(int turn, const Slab& next, int refill) const {
-    const int step = step_to_map(turn, turning), again = step - launch_.ring.turning_slots;
-    if (turning && again >= launch_.ring.kept_slots) request(slab_, again, turning_slot(step));
+    const int step = step_to_map(turn, turning), again = step - launch_.turning_slots;
+    if (turning && again >= launch_.kept_slots) request(slab_, again, turning_slot(step));
     if (!turning && step < refill) request(next, step, step);
     request_side(turn + side_depth);
     commit_copies();
@@ -126,13 +126,12 @@ class Ring {
   }
 
   BNEXT_DEVICE int turning_slot(int step) const {
-    return launch_.ring.kept_slots +
-           ((step - launch_.ring.kept_slots) & (launch_.ring.turning_slots - 1));
+    return launch_.kept_slots + ((step - launch_.kept_slots) & (launch_.turning_slots - 1));
   }
   BNEXT_DEVICE int slot(int step) const { return least(step, turning_slot(step)); }
 
   BNEXT_DEVICE Pack* cell(int slot, int stream) const {
-    return reinterpret_cast<Pack*>(own_ + slot * launch_.ring.slot_bytes) + stream * warp_threads;
+    return reinterpret_cast<Pack*>(own_ + slot * launch_.slot_bytes) + stream * warp_threads;
   }
 
   // Backward needs the residual or the gates in both phases, and keeps them for every slot. Forward
@@ -140,7 +139,7 @@ class Ring {
   BNEXT_DEVICE bool has_side_ring() const { return !backward && sources_.residual; }
 
   BNEXT_DEVICE void* side_cell(uint32_t slot) const {
-    return own_side_ + slot * launch_.ring.side_slot_bytes;
+    return own_side_ + slot * launch_.side_slot_bytes;
   }
 
   BNEXT_DEVICE Loaded<Slab> loaded(int step, int slot, uint32_t turn, Lanes lanes) const {
@@ -172,10 +171,9 @@ class Ring {
   const Slab& slab_;
   const Sources sources_;
   char* const own_ = shared_memory(place_in_slot(slab_.thread, streams(backward), 0));
-  char* const own_side_ =
-      sources_.residual || sources_.gates
-          ? shared_memory(plan_.memory.side + slab_.thread * launch_.ring.side_bytes)
-          : nullptr;
+  char* const own_side_ = sources_.residual || sources_.gates
+                              ? shared_memory(plan_.memory.side + slab_.thread * launch_.side_bytes)
+                              : nullptr;
 };
 
 }  // namespace bnext::cuda
