@@ -71,7 +71,8 @@ def with_constants(header: str, constants: np.ndarray) -> str:
 
 def replan(case: Row, device: str) -> Timings:
     """Keeps the rows whose settings still give the plan that was timed."""
-    arguments = plan_arguments(case["shape"], case["dtype"], case["call"]) | {"device": device}
+    arguments = plan_arguments(case["shape"], case["dtype"], case["call"])
+    arguments["device"] = device
     functions, times = [], []
     try:
         for row in case["rows"]:

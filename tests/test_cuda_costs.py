@@ -1,14 +1,15 @@
 """benchmarks/fit_cuda_costs.py, on timings made up from known constants."""
 
 import gzip
-import importlib
 import json
 import random
 from itertools import product
 
+import cuda_plans
+import fit_cuda_costs
 import numpy as np
 import pytest
-from backends import INSTALLED, ROOT
+from backends import INSTALLED
 from emulator import CARDS
 
 SHAPES = [(64, 256, 3136), (64, 512, 49), (8, 99, 1001), (12544, 1024, 1), (200_704, 64, 1)]
@@ -18,11 +19,9 @@ CALLS = ["forward", "add backward", "masked forward"]
 @pytest.fixture
 def script(monkeypatch, tmp_path):
     """With a copy of the header to write to."""
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    module = importlib.import_module("fit_cuda_costs")
-    (tmp_path / "cost.h").write_text(module.HEADER.read_text())
-    monkeypatch.setattr(module, "HEADER", tmp_path / "cost.h")
-    return module
+    (tmp_path / "cost.h").write_text(fit_cuda_costs.HEADER.read_text())
+    monkeypatch.setattr(fit_cuda_costs, "HEADER", tmp_path / "cost.h")
+    return fit_cuda_costs
 
 
 def constants(script):
@@ -31,12 +30,12 @@ def constants(script):
 
 def write_timings(path, truth):
     """What cuda_plans.py would write on an H100 that obeyed `truth`, with 1% of noise."""
-    sweep, noise = importlib.import_module("cuda_plans"), random.Random(0)
+    noise = random.Random(0)
     with gzip.open(path, "wt") as file:
         for shape, (dtype, size), call in product(SHAPES, [("bf16", 2), ("fp32", 4)], CALLS):
-            arguments = sweep.plan_arguments(shape, dtype, call) | {"device": "H100"}
+            arguments = cuda_plans.plan_arguments(shape, dtype, call) | {"device": "H100"}
             rows, scale = [], noise.uniform(0.5, 2)
-            for forced in noise.sample(list(sweep.geometries(shape, size, call, 132)), 60):
+            for forced in noise.sample(list(cuda_plans.geometries(shape, size, call, 132)), 60):
                 INSTALLED.force_cuda_plan(**forced)
                 cost = INSTALLED.cuda_cost_function(**arguments)(truth)
                 plan, time = INSTALLED.cuda_plan(**arguments), scale * cost * noise.gauss(1, 0.01)
