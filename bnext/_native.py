@@ -54,8 +54,10 @@ def serves(device: torch.device) -> bool:
     """Whether there are kernels for a device."""
     if device.type not in ("cpu", "cuda") or device in lacking:
         return False
+    if device.type == "cpu":
+        return True
     try:
-        with state.without_modes():
+        with state.without_modes(), state.without_transforms():
             kernels.gate_bytes(torch.empty(0, device=device, dtype=torch.float32), 0, 0, 0)
     except Unavailable as reason:
         give_up(device, reason)

@@ -4,7 +4,7 @@ The compiled module reads these very tuples, and the operators' schemas come fro
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +36,18 @@ class Call(NamedTuple):
     fusion: Fusion = IDENTITY
     gather: Callable[[Tensor], Tensor] | None = None  # joins the ranks of a synchronised layer
 
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return self[:_TENSORS]
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """The fields after the tensors."""
+        return self[_TENSORS:]
+
+
+_TENSORS = Call._fields.index("batch_stats")
+
 
 class Saved(NamedTuple):
     call: Call  # without the buffers, and without the tensors that backward will not read
@@ -49,6 +61,7 @@ new = tuple.__new__
 
 Needs = tuple[bool, bool, bool, bool]
 """Whether each of `differentiable(call)` needs its gradient."""
+Gradients = Sequence[Tensor | None]
 
 
 def differentiable(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:

@@ -18,7 +18,7 @@ from ._torch.state import has_duals, is_observed
 from .activations import add_and_activate
 from .call import IDENTITY, Call, needs_grad, residual_fuses, values_per_channel
 from .checks import checked
-from .routes import formula, kernels, library, operators, standard
+from .routes import formula, kernels, library, operators, primitives, standard
 
 Route = Callable[[Call], Tensor]
 
@@ -56,8 +56,14 @@ def run(call: Call) -> Tensor:
 
 def _choose(call: Call, plain: bool) -> Route:
     """For a call that torch is watching, or whose tensors are not plain."""
-    if state.is_recording() or state.is_transformed() or not _native.serves(call.x.device):
+    if state.is_recording() or not _native.serves(call.x.device):
         return _through_torch(call)
+    if state.is_transformed():
+        cumulative = call.momentum is None and call.counter is not None
+        writable = operators.can_update(call) or not call.batch_stats
+        if plain and writable and primitives.can_serve(call, not cumulative):
+            return _on_operators(call, _transformed)
+        return formula.run
     if not plain:
         return _through_subclass if _has_ordinary_memory(call) else _through_torch(call)
     if call.gather is not None:
@@ -74,6 +80,14 @@ def _on_operators(call: Call, route: Route) -> Route:
     if call.x.numel() == 0:
         return formula.run
     return route if residual_fuses(call) else lambda call: _unfused(call, route)
+
+
+def _transformed(call: Call) -> Tensor:
+    if call.fusion.activation in primitives.FUSED:
+        return primitives.forward(call)
+    return add_and_activate(
+        primitives.forward(call._replace(fusion=IDENTITY)), call.fusion, None, call.mask
+    )
 
 
 def _unfused(call: Call, route: Route) -> Tensor:
@@ -118,7 +132,7 @@ def _recover(given: Call, failure: RuntimeError) -> Tensor:
 
 def _has_ordinary_memory(call: Call) -> bool:
     return all(
-        type(each).__torch_dispatch__ is Tensor.__torch_dispatch__ and state.has_storage(each)
+        state.has_ordinary_memory(each) and state.has_storage(each)
         for each in call
         if isinstance(each, Tensor)
     )

@@ -80,3 +80,17 @@ def from_stats(stats: Tensor, eps: float) -> Moments:
     return Moments(
         stats[ROWS["count"], 0], stats[ROWS["mean_hi"]], stats[ROWS["mean_lo"]], variance
     )
+
+
+def rescaled(stats: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """The kernels' statistics for the same input, under other parameters."""
+    mean_hi, _, _, mean_lo, inv_std, values = stats.unbind()
+    scale = inv_std if weight is None else inv_std * weight
+    shift = -mean_lo * scale if bias is None else torch.addcmul(bias, mean_lo, scale, value=-1)
+    return torch.stack((mean_hi, scale, shift, mean_lo, inv_std, values))
+
+
+def unit_stats(ones: Tensor) -> Tensor:
+    """The kernels' statistics for a layer that changes nothing."""
+    zeros = torch.zeros_like(ones)
+    return torch.stack([ones if name in ("scale", "inv_std") else zeros for name in ROWS])

@@ -44,10 +44,7 @@ class Net(nn.Module):
 
 def twins(body, device="cpu", **options):
     usual = Net(body, **options).to(device)
-    saving = copy.deepcopy(usual)
-    for module in saving.modules():
-        setattr(module, bnext.modules.SAVES_MEMORY, True)
-    return saving, usual
+    return bnext.convert(copy.deepcopy(usual), fuse=False, save_memory=True), usual
 
 
 def images(device="cpu"):

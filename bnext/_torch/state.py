@@ -19,7 +19,6 @@ _jit_tracing = find("_C:_is_tracing", torch.jit.is_tracing)
 _tracing_mode = find("_C:_get_dispatch_mode", perhaps)
 _MODE_KEYS = [find(f"_C:_TorchDispatchModeKey.{key}", None) for key in ("PROXY", "FAKE")]
 _transforms_active = find("_C:_are_functorch_transforms_active", perhaps)
-_outside_transforms = find("_C:_DisableFuncTorch", None)
 _is_fake = find("_subclasses.fake_tensor:is_fake", lambda _: False)
 # These two are variables, and so are read at each call.
 _HAS_EXPORT_FLAG = find("compiler:_is_exporting_flag", None) is not None
@@ -39,6 +38,8 @@ is_profiling: Callable[[], bool] = find("autograd:_profiler_enabled", lambda: Fa
 
 without_modes = find("utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
 """A context in which no dispatch mode is active."""
+
+without_transforms = find("_C:_DisableFuncTorch", contextlib.nullcontext)
 
 
 def has_duals() -> bool:
@@ -101,7 +102,6 @@ def overwrite(buffer: Tensor, value: Tensor) -> None:
     if (
         not is_dynamo_compiling()
         and _transforms_active()
-        and _outside_transforms is not None
         and torch.func.debug_unwrap(buffer) is buffer
     ):
         value = torch.func.debug_unwrap(value)
@@ -110,10 +110,15 @@ def overwrite(buffer: Tensor, value: Tensor) -> None:
                 "under vmap, batch norm cannot update running statistics that are not batched "
                 "too. Use eval mode or track_running_stats=False."
             )
-        with _outside_transforms():
+        with without_transforms():
             buffer.copy_(value.detach())
     else:
         buffer.copy_(value.detach())
+
+
+def has_ordinary_memory(tensor: Tensor) -> bool:
+    """Whether it is not one of the subclasses that only stand for their values."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def is_ordinary(grad: Tensor) -> bool:

@@ -3,7 +3,6 @@
 It is differentiable to any order, and never reads a value on the host.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,36 +11,90 @@ from torch import Tensor
 from .. import moments
 from .._torch.state import assert_on_device, overwrite
 from ..activations import add_and_activate, zero_masked
-from ..call import Call
+from ..call import Call, Gradients, Needs, Saved
 from ..layout import becomes_contiguous
-from ..moments import Moments, along_channels, widen
+from ..moments import ROWS, Moments, along_channels, widen
 
 
-def run(call: Call) -> Tensor:
+def run(call: Call, stats: Tensor | None = None) -> Tensor:
+    """The kernels' `stats` may stand in for running statistics."""
     x, weight, bias, residual = call.x, call.weight, call.bias, call.residual
     if x.dim() < 2:  # it is empty, and the parameters still get gradients of zero
         return x * sum(each.sum() for each in (weight, bias) if each is not None)
     dtype = x.dtype
     if residual is not None and residual.dim() > 0:
         dtype = torch.promote_types(dtype, residual.dtype)
-    y = add_and_activate(normalize(call), call.fusion, residual, call.mask).to(dtype)
+    y = add_and_activate(_normalize(call, stats), call.fusion, residual, call.mask).to(dtype)
     return y.contiguous() if not y.is_contiguous() and becomes_contiguous(x, weight, bias) else y
 
 
-def normalize(call: Call, stats: Mapping[str, Tensor] | None = None) -> Tensor:
-    """The layer alone, in float32 at least. The kernels' `stats` replace running statistics."""
+def gradients(saved: Saved, grad: Tensor, needs: Needs) -> Gradients:
+    """Backward, from the gradient of the activation's input."""
+    call, axes = saved.call, moments.other_axes(grad)
+    grad = zero_masked(grad, call.mask)
+    g = centred = widen(grad)
+    need_x, need_weight, _, _ = needs
+    by_bias, by_weight, scale = g.sum(axes), None, saved.stats[ROWS["inv_std"]]
     if call.batch_stats:
-        batch, drift = moments.of_batch(call.x, call.mask), None
-        if call.gather is not None:
-            batch, drift = _join(batch, call.gather)
-        # An overflowed variance becomes NaN: as infinity it would give a finite, wrong output.
-        variance = torch.where(torch.isinf(batch.variance), float("nan"), batch.variance)
-        mean = batch.pivot + batch.offset.detach()
-        z = _transform(call, mean, drift, torch.rsqrt(variance + call.eps))
+        batch, drift = _batch(call)
+        h = _transform(
+            call._replace(weight=None, bias=None),
+            _mean(batch),
+            drift,
+            scale := _inv_std(call, batch),
+        )
+        h, values = zero_masked(h, call.mask), batch.values.clamp(min=1)
+        mean = _total(call, by_bias) / values
+        centred = zero_masked(g - along_channels(mean, g), call.mask)
+        slope = (centred * h).sum(axes)
+        by_weight = slope if call.gather is None else slope + mean * h.sum(axes)
+        centred = centred - h * along_channels(_total(call, slope) / values, g)
+    elif need_weight:
+        h = _normalize(call._replace(weight=None, bias=None), saved.stats)
+        by_weight = (g * h).sum(axes)
+    scale = scale if call.weight is None else scale * call.weight
+    results = centred * along_channels(scale, g) if need_x else None, by_weight, by_bias, grad
+    likes: Any = grad, call.weight, call.bias, grad
+    return [
+        result.to(like.dtype) if need and result is not None else None
+        for result, like, need in zip(results, likes, needs, strict=True)
+    ]
+
+
+def batch_inv_std(call: Call) -> Tensor:
+    return _inv_std(call, _batch(call)[0])
+
+
+def _batch(call: Call) -> tuple[Moments, Tensor | None]:
+    batch = moments.of_batch(call.x, call.mask)
+    return (batch, None) if call.gather is None else _join(batch, call.gather)
+
+
+def _total(call: Call, sums: Tensor) -> Tensor:
+    gather: Any = call.gather
+    return sums if gather is None else gather.differentiably(sums[None]).sum((0, 1))
+
+
+def _mean(batch: Moments) -> Tensor:
+    return batch.pivot + batch.offset.detach()
+
+
+def _inv_std(call: Call, batch: Moments) -> Tensor:
+    # An overflowed variance becomes NaN: as infinity it would give a finite, wrong output.
+    return torch.rsqrt(
+        torch.where(torch.isinf(batch.variance), float("nan"), batch.variance) + call.eps
+    )
+
+
+def _normalize(call: Call, stats: Tensor | None) -> Tensor:
+    """The layer alone, in float32 at least."""
+    if call.batch_stats:
+        batch, drift = _batch(call)
+        z = _transform(call, _mean(batch), drift, _inv_std(call, batch))
         record(call, batch)
         return z
     if stats is not None:
-        return _transform(call, stats["mean_hi"], None, stats["inv_std"])
+        return _transform(call, stats[ROWS["mean_hi"]], None, stats[ROWS["inv_std"]])
     dtype = torch.promote_types(call.x.dtype, torch.float32)
     mean, variance = _read(call.running_mean, dtype), _read(call.running_var, dtype)
     # The buffers may change before backward. A compiler would drop a clone, but it keeps a stack.

@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import _native
 from .._torch import state
 from .._torch.compiler import accept_any_order, skip_dispatcher
-from ..call import Call, Fusion, Needs, Saved, new
+from ..call import Call, Fusion, Gradients, Needs, Saved, new
 from ..layout import empty_output
 
 Strides = Sequence[int] | None
@@ -179,3 +179,24 @@ backward = _operator(
     _backward,
     _fake_backward,
 )
+
+
+def visibly_backward(saved: Saved, grad: Tensor, needs: Needs) -> Gradients:
+    """The kernels' backward, through an operator if torch is watching and no ranks are joined."""
+    call = saved.call
+    watched = (
+        torch.compiler.is_dynamo_compiling() or state.is_observed() or type(grad) is not Tensor
+    )
+    if call.gather is not None or not watched:
+        return _native.kernels.backward(saved, grad, needs)
+    if call.x is None:  # nothing that is needed depends on its values
+        call = call._replace(x=grad)
+    if call.weight is not None and call.bias is not None and call.weight.dtype == call.bias.dtype:
+        # Only its dtype matters, so a compiled graph need not save it.
+        call = call._replace(bias=call.weight)
+    need_x, need_weight, need_bias, need_residual = needs
+    # An operator may not return its own argument.
+    passes_through = need_residual and call.fusion.activation == "identity" and call.mask is None
+    needs = need_x, need_weight, need_bias, need_residual and not passes_through
+    *grads, by_residual = backward(call, grad, saved.stats, saved.gates, saved.strides, needs)
+    return *grads, grad if passes_through else by_residual

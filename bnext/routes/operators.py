@@ -29,12 +29,12 @@ def run(call: Call) -> Tensor:
     strides = None
     if needs_grad(call) and (kernels.wants_gates(call) or kernels.is_frozen(call)):
         strides = empty_output(call.x, call.weight, call.bias).stride()
-    form = Form.WHOLE if _can_update(call) else Form.PURE
+    form = Form.WHOLE if can_update(call) else Form.PURE
     return OperatorFunction.apply(*differentiable(call), (call, form, strides))
 
 
 def run_compiled(call: Call) -> Tensor:
-    form = Form.WHOLE if _can_update(call) and not is_in_checkpoint() else Form.PURE
+    form = Form.WHOLE if can_update(call) and not is_in_checkpoint() else Form.PURE
     form = Form.SPLIT if call.save_memory or has_memory_budget() else form
     strides = None
     if needs_grad(call) and (kernels.wants_gates(call) or kernels.is_frozen(call)):
@@ -48,7 +48,7 @@ def can_count(call: Call) -> bool:
     return counter is None or (counter.dtype == torch.int64 and counter.device == call.x.device)
 
 
-def _can_update(call: Call) -> bool:
+def can_update(call: Call) -> bool:
     statistics = call.running_mean, call.running_var
     frozen = any(each is not None and each.requires_grad for each in statistics)
     return call.batch_stats and can_count(call) and not frozen

@@ -12,7 +12,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..containers import BatchNormAct
-from ..modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm, Synchronised
+from ..modules import (
+    SAVES_MEMORY,
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    SyncBatchNorm,
+    Synchronised,
+)
 from . import known
 from .binding import Method, bind, bound_methods, unbind
 from .frozen import form_of
@@ -33,7 +40,12 @@ _STOCK |= {SyncBatchNorm: nn.SyncBatchNorm, BatchNormAct: nn.Sequential}
 
 
 def convert(
-    model: Model, *, fuse: bool = True, sync: bool = False, process_group: Any = None
+    model: Model,
+    *,
+    fuse: bool = True,
+    save_memory: bool = False,
+    sync: bool = False,
+    process_group: Any = None,
 ) -> Model:
     """Run the model's batch norms on bnext's kernels. Works in place and returns the model.
 
@@ -42,6 +54,8 @@ def convert(
 
     Args:
         fuse: also fuse the residual addition and the activation that follow a layer.
+        save_memory: keep no layer's output for backward, and rebuild it there from the layer's
+            input. The results have the same bits.
         sync: make each layer synchronise over ranks, torch's own SyncBatchNorm layers included.
         process_group: the group of those layers. By default a layer keeps the one it has, if any.
     """
@@ -51,6 +65,7 @@ def convert(
     if sync:
         _synchronise(model, process_group)
     _convert(model, fuse, {})
+    _save_memory(model, save_memory)
     return model
 
 
@@ -61,6 +76,7 @@ def revert(model: Model) -> Model:
     activation, a residual or a mask, which torch's would refuse. A warning names those.
     """
     require_module(model)
+    _save_memory(model, False)
     needed = {child for module in model.modules() for child in _called_with_extras(module)}
     kept = []
     for name, module in model.named_modules():
@@ -145,6 +161,14 @@ def _convert(module: nn.Module, fuse: bool, seen: dict[nn.Module, bool]) -> bool
     elif fuse and leading and not isinstance(module, BatchNormAct):
         _add_methods(module, dict(_block_methods(type(module), leading)))
     return seen[module]
+
+
+def _save_memory(model: nn.Module, wanted: bool) -> None:
+    for layer in model.modules():
+        if wanted and isinstance(layer, _BatchNorm):
+            vars(layer)[SAVES_MEMORY] = True
+        else:
+            vars(layer).pop(SAVES_MEMORY, None)
 
 
 def _add_methods(module: nn.Module, methods: dict[str, Method]) -> None:
