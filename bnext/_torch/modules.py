@@ -6,6 +6,7 @@ from torch.nn import Module
 from torch.nn.modules import module as _all_modules
 
 _usual_call = Module._wrapped_call_impl
+_usual_call_impl, _usual_getattr = Module._call_impl, Module.__getattr__
 
 
 def has_hooks(module: Module, pre_hooks: bool = True) -> bool:
@@ -47,8 +48,22 @@ REPLICATE = "_replicate_for_data_parallel"
 
 def is_called_plainly(module: Module) -> bool:
     """Whether `module(x)` is just `module.forward(x)`. It is not while torch.fx traces."""
+    cls = type(module)
     return (
-        type(module).__call__ is _usual_call
+        cls.__call__ is _usual_call
+        and cls._call_impl is _usual_call_impl
         and module._compiled_call_impl is None
         and not has_hooks(module)
     )
+
+
+def plain_child(module: Any, name: str) -> Module | None:
+    """`getattr(module, name)` if that just looks up a child, in a third of the time."""
+    if not isinstance(module, Module) or type(module).__getattr__ is not _usual_getattr:
+        return None
+    child = module._modules.get(name)
+    if child is not None:
+        for namespace in (module, *type(module).__mro__):
+            if name in namespace.__dict__:
+                return None
+    return child

@@ -91,11 +91,11 @@ for _cls in _TORCH_CLASSES:
 
 
 def module_meaning(module: nn.Module) -> Activation | None:
-    """What calling the module does right now, if a kernel can do that in its place."""
+    """What the module's `forward` does right now, if a kernel can do that in its place."""
     known = _classes.get(type(module))
     if known is None or "forward" in module.__dict__:
         return None
-    return known[0](module) if is_intact(known[1]) and is_called_plainly(module) else None
+    return known[0](module) if is_intact(known[1]) else None
 
 
 def is_known_function(function: Any) -> bool:

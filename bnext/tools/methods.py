@@ -74,8 +74,8 @@ def drop_and_act(chain: Chain, layer: Any, fuse: bool) -> Chain:
 @functools.cache
 def _stock_method() -> Method:
     def extend(chain: Chain, layer: Any, input: Any) -> Any:
-        x = chain.start(input).value
-        if not (isinstance(x, Tensor) and is_intact(_ROUTE)):
+        x = chain.value if input is chain else chain.start(input).value
+        if not ((type(x) is Tensor or isinstance(x, Tensor)) and is_intact(_ROUTE)):
             return STOCK_FORWARD(layer, chain.take(chain))
         chain.hold(layer, run_layer)
         return chain if type(x) is Tensor else chain.take(chain)  # a subclass may redefine any step

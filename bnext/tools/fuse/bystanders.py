@@ -38,10 +38,10 @@ def is_bystander(module: Any, layer: Any) -> bool:
         return False
     if is_watched(module):
         return False
+    mean, variance = layer._buffers.get("running_mean"), layer._buffers.get("running_var")
     for buffer in module._buffers.values():
-        for own in layer._buffers.values():
-            if buffer is own and own is not None:
-                return False
+        if buffer is not None and (buffer is mean or buffer is variance):
+            return False
     for name in known[1]:
         if name not in module._modules and type(getattr(module, name, None)) not in SETTINGS:
             return False

@@ -14,11 +14,13 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
 
 from ..._torch.compiler import inline_only
-from ..._torch.modules import is_called_plainly
-from ..._torch.state import is_followed
+from ..._torch.modules import is_called_plainly, plain_child
+from ..._torch.state import is_followed, is_profiling
 from ...modules import BatchNorm2d, Synchronised
 from ..binding import Owner
 from ..known import (
@@ -43,16 +45,20 @@ _MISSING = object()
 
 
 class Chain:
-    busy = False
-    """Whether the chain holds a value."""
-    value: Any = None
-    source: Any = None
-    """The module or function that returned the value, if nothing else has seen it since."""
-    layer: Any = None
-    normalize: Any = None
-    residual: Any = None
-    gates_only = False
-    """Whether the layer takes only those activations whose backward does not need its input."""
+    def __init__(self) -> None:
+        self.busy = False
+        """Whether the chain holds a value."""
+        self.value: Any = None
+        self.source: Any = None
+        """The module or function that returned the value, if nothing else has seen it since."""
+        self.layer: Any = None
+        self.normalize: Any = None
+        self.residual: Any = None
+        self.gates_only = False
+        """Whether the layer takes only those activations whose backward does not need its input."""
+        self.is_hurried = not (is_dynamo_compiling() or is_profiling())
+        """Whether to skip those of `Module`'s methods that would do nothing, which pays for the
+        chain's own time. The compiler and the profiler learn from them which module is running."""
 
     def start(self, value: Any) -> "Chain":
         if value is not self:
@@ -68,53 +74,54 @@ class Chain:
         value, self.value, self.busy = self.value, None, False
         return value
 
-    def call(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> "Chain":
-        """Stands for `callee(value, *args, **kwargs)`."""
+    def call(self, callee: Any, value: Any) -> "Chain":
+        """Stands for `callee(value)`. This runs for every module, so each 0.1 us counts."""
         if value is not self:
             self.busy, self.value, self.source = True, value, None
-        if type(callee) not in ALLOCATING:
-            is_module = isinstance(callee, nn.Module)
-            if self.layer is not None:
-                if is_module:
-                    meaning = None if args or kwargs else module_meaning(callee)
-                else:
-                    meaning = function_meaning(callee, args, kwargs)
-                if self.absorb(meaning):
-                    return self
-            if is_module and type(self.value) is Tensor and self.enter(callee, args, kwargs):
-                return self
+        if not (isinstance(callee, Module) and is_called_plainly(callee)):
+            return self.call_with(callee, self)
+        if self.layer is not None and self.absorb(module_meaning(callee)):
+            return self
+        forward: Any = callee.forward
+        if type(forward) is MethodType and (
+            type(forward.__self__) is Owner or forward.__func__ in OUR_FORWARDS
+        ):
+            extend = self.way_into(callee, forward)
+            if extend is not None:
+                result = extend(self, callee, self)
+                return self if result is self else self.start(result)
         if self.layer is not None:
             self.finish()
+        self.value = (forward if self.is_hurried else callee)(self.value)
+        self.source = callee
+        return self
+
+    def call_with(self, callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> "Chain":
+        """Stands for `callee(value, *args, **kwargs)`."""
+        self.start(value)
+        if not isinstance(callee, Module):
+            if self.layer is not None and self.absorb(function_meaning(callee, args, kwargs)):
+                return self
+        elif is_called_plainly(callee) and _is_converted(callee.forward):
+            extend = self.way_into(callee, callee.forward)
+            if extend is not None:
+                return self.start(extend(self, callee, self, *args, **kwargs))
+        self.wait_no_longer()
         self.value = callee(self.value, *args, **kwargs)
         self.source = callee
         return self
 
-    def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Go on inside a converted child or a bnext layer, if calling it would do nothing more."""
-        forward = getattr(module, "forward", None)
-        if type(forward) is not MethodType:
-            return False
-        owner: Any = forward.__self__
+    def way_into(self, module: Any, forward: Any) -> Callable[..., Any] | None:
+        """How the chain can go on inside a converted child or a bnext layer, if it can."""
+        if type(self.value) is not Tensor or is_followed():
+            return None
+        owner = forward.__self__
         if type(owner) is not Owner:
-            if forward.__func__ not in OUR_FORWARDS or args or kwargs:
-                return False
-            if owner is not module or not is_called_plainly(module) or is_followed():
-                return False
-            self.hold(module, forward.__func__)
-            return True
+            return _hold_ours if owner is module and forward.__func__ is type(module).forward else None
         method = owner.forward
-        if (
-            method is None
-            or method.extend is None
-            or forward.__func__ is not method.entry
-            or owner.module() is not module
-            or type(module).forward is not method.stock
-            or not is_called_plainly(module)
-            or is_followed()
-        ):
-            return False
-        self.start(method.extend(self, module, self, *args, **kwargs))
-        return True
+        if method is None or forward.__func__ is not method.entry or owner.module() is not module:
+            return None
+        return method.extend if type(module).forward is method.stock else None
 
     def method(self, value: Any, name: str) -> "Chain":
         """Stands for `value.relu()` and the like."""
@@ -147,7 +154,7 @@ class Chain:
             and (left is self or (other.stride() == x.stride() and _is_dense(x)))
         )
 
-    def hold(self, layer: nn.Module, normalize: Normalize, gates_only: bool = False) -> "Chain":
+    def hold(self, layer: Module, normalize: Normalize, gates_only: bool = False) -> "Chain":
         if self.layer is not None:
             self.finish()
         self.layer, self.normalize, self.gates_only = layer, normalize, gates_only
@@ -198,6 +205,8 @@ class Chain:
 
     def read(self, holder: Any, name: str, *default: Any) -> Any:
         """`getattr`. A property may do anything, and a tensor may be one of the layer's buffers."""
+        if self.is_hurried and (child := plain_child(holder, name)) is not None:
+            return child
         if self.layer is not None:
             cls = type(holder)
             if (
@@ -218,7 +227,7 @@ class Chain:
     def look(self, value: Any) -> Any:
         """`value`, which is about to be tested, compared, indexed or iterated over."""
         if self.layer is not None and not (
-            type(value) in _PLAIN or isinstance(value, nn.Module) or type(value).__name__ in _VIEWS
+            isinstance(value, Module) or type(value) in _PLAIN or type(value).__name__ in _VIEWS
         ):
             self.finish()
         return value
@@ -235,7 +244,15 @@ class Chain:
             self.finish()
 
 
-_MODULE_GETATTR = nn.Module.__getattr__
+_MODULE_GETATTR = Module.__getattr__
+
+
+def _is_converted(forward: Any) -> bool:
+    return type(forward) is MethodType and type(forward.__self__) is Owner
+
+
+def _hold_ours(chain: Chain, layer: Any, _: Chain) -> Chain:
+    return chain.hold(layer, type(layer).forward)
 
 
 def _is_dense(x: Tensor) -> bool:
@@ -246,4 +263,5 @@ def _is_dense(x: Tensor) -> bool:
 
 
 inline_only(*(method for method in vars(Chain).values() if isinstance(method, FunctionType)))
+inline_only(_is_converted, _hold_ours)
 inline_only(Chain.finish, Chain.fits, Chain.is_private, callees_too=True)

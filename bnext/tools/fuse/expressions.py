@@ -140,7 +140,8 @@ class Expressions:
         if not (callee and all(args) and all(values)):
             return None
         keywords = [ast.keyword(k.arg, v) for k, v in zip(node.keywords, values, strict=True)]  # type: ignore[arg-type]
-        return self.at(node, step("call", callee, inner, *args, keywords=keywords))  # type: ignore[arg-type]
+        name = "call_with" if args or keywords else "call"
+        return self.at(node, step(name, callee, inner, *args, keywords=keywords))  # type: ignore[arg-type]
 
     def sum(self, node: ast.expr, left: ast.expr, right: ast.expr, function: Any) -> Any:
         """`left`, which is steps, plus `right`. If no layer waits in `left`, one in `right` may."""

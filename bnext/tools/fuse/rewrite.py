@@ -52,7 +52,7 @@ def rewrite(function: FunctionType) -> Rewritten | None:
     continues = code.co_argcount > 1 and code.co_varnames[1] in rewriter.holders
     rewriter.held = code.co_varnames[1] if continues else None
     node.body = rewriter.block(node.body) + rewriter.release(node.body[-1])
-    if not any(getattr(part, "attr", "") == "call" for part in ast.walk(node)):
+    if not any(getattr(part, "attr", "") in ("call", "call_with") for part in ast.walk(node)):
         return None
     # `super()` takes the first argument for `self`, and that will be the chain.
     for part in ast.walk(node):
