@@ -28,7 +28,7 @@ RANGES = {"weight": (0.4, 0.8), "running_var": (0.8, 1.2)}
 RANGES |= dict.fromkeys(("bias", "running_mean"), (-0.1, 0.1))
 
 
-def images(size: int = 64, batch: int = 2) -> tuple[Tensor]:
+def images(size: int = 64, batch: int = 4) -> tuple[Tensor]:
     return (torch.randn(batch, 3, size, size, dtype=torch.float64),)
 
 
@@ -72,7 +72,7 @@ def faster_rcnn() -> Case:
         backbone, 3, min_size=64, max_size=64, rpn_post_nms_top_n_test=8, box_batch_size_per_image=8
     )
     target = {"boxes": torch.tensor([[4.0, 4, 40, 50]]).double(), "labels": torch.tensor([1])}
-    return model, (list(images()[0]), [target] * 2)
+    return model, (list(images()[0]), [target] * 4)
 
 
 def gin() -> Case:

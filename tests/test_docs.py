@@ -31,6 +31,7 @@ def script(page):
 
 
 PAGES = [ROOT / "README.md", *filter(script, sorted((ROOT / "docs").rglob("*.md")))]
+PAGES.remove(ROOT / "docs/recipes.md")  # tests/tools/test_recipes.py gives its blocks their inputs
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

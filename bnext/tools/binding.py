@@ -6,6 +6,7 @@ and any copy of the dictionary would go on calling the original. So they are bou
 which refers to the module weakly, and they lie in a `State`, which leaves them out of copies.
 """
 
+import contextlib
 import copy
 import operator
 import weakref
@@ -62,16 +63,22 @@ class Owner:
 class State(dict[str, Any]):
     """A module's `__dict__`. Lookups find the bound methods, and listings and copies do not."""
 
-    __slots__ = ("__weakref__", "owner")
+    __slots__ = ("__weakref__", "bound", "owner")
     owner: Owner
+    bound: dict[str, MethodType]
+
+    def hides(self, name: str) -> bool:
+        if name in self.bound:
+            return self.get(name) is self.bound[name]  # unless it has been replaced since
+        return name.startswith(SETTING)
 
     def copy(self) -> dict[str, Any]:
-        return {name: value for name, value in super().items() if not _is_ours(name, value)}
+        return {name: value for name, value in super().items() if not self.hides(name)}
 
     def __contains__(self, name: Any) -> bool:
         # A strict export asks this before it looks at the class. If it went through the owner, it
         # would name each parameter after that path.
-        return dict.__contains__(self, name) and not (is_exporting() and _is_ours(name, self[name]))
+        return dict.__contains__(self, name) and not (is_exporting() and self.hides(name))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.copy())
@@ -108,8 +115,8 @@ def bind(module: nn.Module, methods: dict[str, Method]) -> None:
     state.owner = Owner(module, state, methods)
     functions: dict[str, Any] = {name: method.entry for name, method in methods.items()}
     functions |= {"__deepcopy__": _deep_copy, REPLICATE: _replica}
-    for name, function in functions.items():
-        state.setdefault(name, MethodType(function, state.owner))
+    state.bound = {name: MethodType(each, state.owner) for name, each in functions.items()}
+    state.update({name: each for name, each in state.bound.items() if name not in state})
     object.__setattr__(module, "__dict__", state)
 
 
@@ -118,19 +125,25 @@ def unbind(module: nn.Module) -> None:
         object.__setattr__(module, "__dict__", vars(module).copy())
 
 
+@contextlib.contextmanager
+def unbound(model: nn.Module) -> Iterator[None]:
+    """The stock model for a while. A module whose class changes meanwhile stays as it is."""
+    before = [(each, type(each), bound_methods(each), _settings(each)) for each in model.modules()]
+    for module in model.modules():
+        unbind(module)
+    yield
+    for module, cls, methods, settings in before:
+        if methods and type(module) is cls:
+            vars(module).update(settings)
+            bind(module, methods)
+
+
 def bound_methods(module: nn.Module) -> dict[str, Method]:
     """Those that are still in force."""
     state = vars(module)
-    methods = state.owner.methods if isinstance(state, State) else {}
-    return {name: each for name, each in methods.items() if _is_ours(name, state.get(name))}
-
-
-def _is_ours(name: str, value: Any) -> bool:
-    if name.startswith(SETTING):
-        return True
-    if type(value) is not MethodType or type(owner := value.__self__) is not Owner:
-        return False
-    return name in owner.methods or name in ("__deepcopy__", REPLICATE)
+    if not isinstance(state, State):
+        return {}
+    return {name: each for name, each in state.owner.methods.items() if state.hides(name)}
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:

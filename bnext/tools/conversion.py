@@ -26,6 +26,7 @@ from .frozen import form_of
 from .fuse import bystanders, source
 from .fuse.chain import OUR_FORWARDS
 from .methods import block_method, is_timm_layer, layer_method
+from .patches import is_torchs
 from .synchronised import class_of, set_class, synchronised_class
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -185,6 +186,8 @@ def _block_methods(cls: type, children: set[str]) -> Iterator[tuple[str, Method]
         if not isinstance(member, FunctionType) or name.startswith("__"):
             continue
         if name != "forward" and children.isdisjoint(member.__code__.co_names):
+            continue
+        if is_torchs(member) and member is not nn.Sequential.forward:  # such as DDP's
             continue
         if not hasattr(member, "__wrapped__") and (method := block_method(name, member)):
             yield name, method

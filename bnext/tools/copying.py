@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .binding import Owner
+
 Model = TypeVar("Model", bound=nn.Module)
 
 # What a function may hold the model in. Any other object, such as a trainer, stays shared.
@@ -102,7 +104,7 @@ def reachable(root: Any, children: Callable[[Any], Iterable[Any]]) -> Iterator[A
 
 
 def _contents(value: Any) -> Iterable[Any]:
-    if isinstance(value, FunctionType):
+    if isinstance(value, FunctionType | Owner):
         return _held(value)
     return () if isinstance(value, type | ModuleType | Tensor) else gc.get_referents(value)
 
@@ -111,6 +113,8 @@ def _held(value: Any) -> Iterable[Any]:
     if isinstance(value, FunctionType):
         defaults = value.__defaults__, value.__kwdefaults__
         return value.__closure__, defaults, vars(value), _globals(value)
+    if isinstance(value, Owner):
+        return (value.module(),)
     return gc.get_referents(value) if isinstance(value, _HOLDERS) else ()
 
 

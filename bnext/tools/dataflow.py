@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .conversion import reason_to_leave
+from .._torch.trees import tensors_in
+from .conversion import is_layer, reason_to_leave
+from .frozen import form_of
 from .known import ALLOCATING, is_watched
 
 _METADATA = {
@@ -32,7 +33,7 @@ class Dataflow(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.sources = [module for module in model.modules() if _is_source(module)]
-        self.layers = [module for module in model.modules() if _is_foldable(module)]
+        self.layers = dict.fromkeys(filter(_is_foldable, model.modules()))
         self.owners = WeakIdKeyDictionary()
         self.outputs: list[tuple[weakref.ref[Tensor], nn.Module]] = []
         self.partners: dict[nn.Module, set[nn.Module | None]] = defaultdict(set)
@@ -42,14 +43,14 @@ class Dataflow(TorchFunctionMode):
         self.hooks = contextlib.ExitStack()
 
         holders = Counter(id(tensor) for module in model.modules() for tensor in _state(module))
-        for module in self.sources + self.layers:
+        for module in (*self.sources, *self.layers):
             for tensor in _state(module):
                 self.owners[tensor] = module
                 if holders[id(tensor)] > 1:
                     self.spoiled.add(module)
 
     def __enter__(self) -> "Dataflow":
-        for module in self.sources + self.layers:
+        for module in (*self.sources, *self.layers):
             self.hooks.enter_context(module.register_forward_pre_hook(self.begin, with_kwargs=True))
             self.hooks.enter_context(module.register_forward_hook(self.end, always_call=True))
         return super().__enter__()
@@ -66,17 +67,19 @@ class Dataflow(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
     def read(self, values: Any) -> None:
-        for value in tree_leaves(values):
-            if isinstance(value, Tensor) and value in self.owners:
+        for value in tensors_in(values):
+            if value in self.owners:
                 self.spoiled.add(self.owners[value])
 
     def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.running.append(module)
-        if not isinstance(module, _BatchNorm):
+        if module not in self.layers:
             return self.read((args, kwargs))
         x, *extras = *args, *kwargs.values()
         source: Any = self.owners.get(x) if args else None
         source = source if _is_output(x, source) else None
+        if form_of(module) and x.dim() != 4:  # a frozen layer would broadcast it
+            source = None
         self.read(extras if source else (args, kwargs))
         self.partners[module].add(source)
         if source:
@@ -85,7 +88,7 @@ class Dataflow(TorchFunctionMode):
             self.called_with_extras.add(module)
 
     def end(self, module: nn.Module, args: Any, output: Any) -> None:
-        if isinstance(output, Tensor) and not isinstance(module, _BatchNorm):
+        if isinstance(output, Tensor) and module not in self.layers:
             self.owners[output] = module
             self.outputs.append((weakref.ref(output), module))
         self.running.pop()
@@ -112,11 +115,14 @@ def _is_source(module: nn.Module) -> bool:
 
 def _is_foldable(module: nn.Module) -> bool:
     return (
-        isinstance(module, _BatchNorm)
+        is_layer(module)
         and not parametrize.is_parametrized(module)
-        and reason_to_leave(module, sync=True) is None
+        and (
+            reason_to_leave(module, sync=False) is None
+            or reason_to_leave(module, sync=True) is None
+        )
         and not is_watched(module)
-        and not module.training
+        and not (module.training and isinstance(module, _BatchNorm))
         and module.running_mean is not None
         and module.running_var is not None
     )
@@ -124,6 +130,6 @@ def _is_foldable(module: nn.Module) -> bool:
 
 def _is_output(x: Tensor, source: Any) -> bool:
     """Whether x is the source's output, with its channels on the axis that batch norm takes."""
-    if source is None or isinstance(source, _BatchNorm) or isinstance(x, nn.Parameter):
+    if source is None or is_layer(source) or isinstance(x, nn.Parameter):
         return False
     return x.dim() == source.weight.dim()

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from tabulate import tabulate
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from .._torch.trees import map_tensors
 from ..call import Fusion
 from ..modules import Synchronised, observers
 from .binding import bound_methods
 from .conversion import is_layer, reason_to_leave, require_module
 from .eager import uncompiled
 from .fuse.chain import OUR_FORWARDS
-from .known import has_own_forward, is_watched
+from .known import has_own_forward, is_watched, module_meaning
 from .methods import block_method
 from .readers import Read, Readers, Value
 
@@ -108,7 +108,7 @@ def _activated(runs: dict[nn.Module, list[_Run]]) -> int:
 
 def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """The model gets copies of its buffers, so a graph that awaits backward stays valid too."""
-    args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))
+    args, kwargs = map_tensors(Tensor.clone, (args, kwargs))
     devices = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
     with contextlib.ExitStack() as stack:
         copies: dict[Tensor, Tensor] = {}
@@ -179,7 +179,7 @@ def _obstacle(value: Value, read: Read, all_runs: Any) -> str:
             return _why_not_read(block)
     if read.sum and any(all_runs[each] and all_runs[each][0].adds for each in read.sum.layers):
         return "the other batch norm of the sum took the addition"
-    if len(read.stack) > shared:
+    if len(read.stack) > shared and module_meaning(read.stack[shared]) is None:
         return f"the {read.name} after it is inside a {type(read.stack[shared]).__name__}"
     name = type(value.stack[shared - 1]).__name__
     return f"other code of {name} runs before the {read.name}, or its form is not one that is read"

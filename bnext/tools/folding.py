@@ -8,13 +8,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_map_only
 
+from .._torch.trees import map_tensors
 from ..activations import add_and_activate
+from .binding import unbound
 from .conversion import require_module
 from .copying import independent_copy, off_limits
 from .dataflow import Dataflow
 from .eager import uncompiled
+from .frozen import form_of
 from .trial import Fold, sound_folds, values
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -65,7 +67,8 @@ def fold(model: Model, *example_inputs: Any, **example_kwargs: Any) -> Model:
         folded.eval()  # the model's own train() may use the layers too
         return results(run())
 
-    with off_limits(model):
+    # Fusing rounds differently, and a trial's hooks would switch it off in some runs only.
+    with off_limits(model), unbound(folded):
         folded.eval()
         with Dataflow(folded) as flow:
             output = run()
@@ -75,8 +78,8 @@ def fold(model: Model, *example_inputs: Any, **example_kwargs: Any) -> Model:
             if (absorbing := _absorbing(source, layer)) is not None
         ]
         sound = set(sound_folds(folds, rerun, results(output)))
-    for each in sound:
-        each.toggle()
+        for each in sound:
+            each.toggle()
     if refused := [names.get(each.layer, "a layer") for each in folds if each not in sound]:
         warnings.warn(
             f"{', '.join(refused)}: not folded, because that could change the output. The model "
@@ -88,7 +91,7 @@ def fold(model: Model, *example_inputs: Any, **example_kwargs: Any) -> Model:
 
 def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Every run draws the same random numbers. Inputs, generators and statistics are left alone."""
-    args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))
+    args, kwargs = map_tensors(Tensor.clone, (args, kwargs))
     devices = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
     statistics = {
         buffer: buffer.clone()
@@ -111,7 +114,8 @@ def _absorbing(source: Any, layer: Any) -> nn.Module | None:
     def exact(tensor: Tensor | None, default: float = 0.0) -> Tensor:
         return (torch.tensor(default) if tensor is None else tensor.cpu()).double()
 
-    scale = exact(layer.weight, 1.0) / (exact(layer.running_var) + layer.eps).sqrt()
+    eps = form.eps_of(layer) if (form := form_of(layer)) else layer.eps
+    scale = exact(layer.weight, 1.0) / (exact(layer.running_var) + eps).sqrt()
     bias = (exact(source.bias) - exact(layer.running_mean)) * scale + exact(layer.bias)
     weight = exact(source.weight)
     if getattr(source, "transposed", False):  # the weight is (in, out / groups, ...)

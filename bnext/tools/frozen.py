@@ -43,7 +43,7 @@ class Form(NamedTuple):
 
 def form_of(module: nn.Module) -> Form | None:
     """None unless the module is a frozen batch norm."""
-    if any(module._buffers.get(name) is None for name in _BUFFERS):
+    if not all(name in module._buffers for name in _BUFFERS):
         return None
     forward = own_method(type(module), "forward")
     return None if forward is None else _form(forward)

@@ -137,4 +137,23 @@ def is_watched(module: nn.Module) -> bool:
     return has_own_forward(module) or not is_called_plainly(module)
 
 
-inline_only(module_meaning, function_meaning, has_own_forward, is_watched, callees_too=True)
+def is_sequential(cls: Any) -> bool:
+    return cls.forward is _SEQUENTIAL_FORWARD and cls.__iter__ is nn.Sequential.__iter__
+
+
+def allocates(callee: Any) -> bool:
+    """Whether what this module or function returns is a new tensor, which nobody else holds."""
+    if not isinstance(callee, nn.Module):
+        return callee is torch.conv2d or callee is torch.conv1d or callee is torch.conv3d
+    if type(callee) in ALLOCATING:
+        return not is_watched(callee)
+    if isinstance(callee, nn.Sequential) and is_sequential(type(callee)) and len(callee):
+        return not is_watched(callee) and allocates(callee[-1])
+    return False
+
+
+_SEQUENTIAL_FORWARD = own_method(nn.Sequential, "forward")
+
+inline_only(
+    allocates, module_meaning, function_meaning, has_own_forward, is_watched, callees_too=True
+)

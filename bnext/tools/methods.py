@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -138,7 +139,9 @@ def _method(
     # torch.compile limits recompilation per code object, so each method gets its own.
     code = entry.__code__.replace(co_name=stock.__qualname__)
     function = FunctionType(code, stock.__globals__, closure=entry.__closure__)
-    return Method(stock, functools.update_wrapper(function, stock), extend if continues else None)
+    functools.update_wrapper(function, stock)
+    function.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
+    return Method(stock, function, extend if continues else None)
 
 
 inline_only(drop_and_act)

@@ -7,8 +7,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._torch.compiler import inline_only
+
+_NATIVE_TENSOR = Tensor.__base__
 
 Route = tuple[tuple[Any, str, Any], ...]
 """The functions of torch's that a call passes through, each as (namespace, name, function)."""
@@ -25,6 +29,11 @@ def is_intact(route: Route) -> bool:
         if getattr(space, name) is not function:
             return False
     return True
+
+
+def is_tensors_own(name: str) -> bool:
+    """Whether this method of a tensor is torch's. The compiler takes that for granted."""
+    return is_dynamo_compiling() or getattr(Tensor, name) is getattr(_NATIVE_TENSOR, name)
 
 
 def own_method(cls: type, name: str) -> Any:
@@ -61,4 +70,4 @@ def _callees(function: Any, seen: set[str]) -> Iterator[tuple[Any, str]]:
                 yield from _callees(callee, seen)
 
 
-inline_only(is_intact, callees_too=True)
+inline_only(is_intact, is_tensors_own, callees_too=True)

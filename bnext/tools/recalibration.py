@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
+from .._torch.trees import map_tensors
 from ..modules import Synchronised
 from ..sync import count_ranks
 from .conversion import reason_to_leave, require_module
@@ -252,7 +252,7 @@ def _feed(model: nn.Module, batch: Any, device: torch.device) -> None:
     if isinstance(batch, tuple | list):
         batch = batch[0]
     batch = dict(batch) if isinstance(batch, Mapping) else batch
-    batch = tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
+    batch = map_tensors(lambda tensor: tensor.to(device), batch)
     model(**batch) if isinstance(batch, dict) else model(batch)
 
 

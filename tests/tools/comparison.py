@@ -16,7 +16,7 @@ from bnext import _native
 def randomized(model):
     """In float64, with no layer left at its initial zeros and ones, which would hide faults."""
     for layer in model.double().modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+        if hasattr(layer, "running_var"):
             for name, tensor in [*layer.named_parameters(), *layer.named_buffers()]:
                 if tensor.is_floating_point():
                     low = 0.5 if name in ("weight", "running_var") else -0.5

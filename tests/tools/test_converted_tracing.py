@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from comparison import assert_same, images, kernel_calls, pair, residual_block, unit
+from comparison import assert_same, fusions, images, kernel_calls, pair, residual_block, unit
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -33,6 +33,19 @@ def test_compile(twins, training):
     stock, converted = (model.train(training) for model in twins)
     converted.compile(fullgraph=True, backend="aot_eager")
     assert_same(converted, stock, images())
+
+
+def test_compile_uses_the_fused_operator(twins):
+    """At the root, and for blocks that are compiled one by one and must share their code."""
+    graphs = []
+    options = {"fullgraph": True, "backend": lambda graph, _: graphs.append(graph.code) or graph}
+    with kernel_calls() as calls:
+        torch.compile(twins[1], **options)(images())
+    assert [what for what, _, _ in calls] == fusions(twins[1], images())
+    assert len(graphs) == 1 and "torch.nn.functional.batch_norm" not in graphs[0]
+    for _ in range(3):
+        torch.compile(pair(residual_block())[1], **options)(images())
+    assert len(graphs) == 2
 
 
 def test_a_graph_break_leaves_every_layer_compiled():

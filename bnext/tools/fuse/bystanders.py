@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from ..._torch.compiler import inline_only
-from ..known import is_watched
+from ..known import is_sequential, is_watched
 from ..patches import is_torchs, own_method
 from . import source
 
@@ -26,7 +26,7 @@ def learn(cls: type, is_known: bool) -> None:
     forward = own_method(cls, "forward")
     if forward is None or cls in _classes:
         return
-    is_known = is_known or cls.__module__.startswith("torch.nn.modules.")
+    is_known = is_known or is_sequential(cls) or cls.__module__.startswith("torch.nn.modules.")
     attributes = () if is_known else _attributes_read(forward)
     if attributes is not None and not any(hasattr(cls, name) for name in attributes):
         _classes[cls] = forward, attributes

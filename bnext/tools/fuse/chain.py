@@ -24,14 +24,14 @@ from ..._torch.state import is_followed, is_profiling
 from ...modules import BatchNorm2d, Synchronised
 from ..binding import Owner
 from ..known import (
-    ALLOCATING,
     IDENTITY,
     METHODS,
     Activation,
+    allocates,
     function_meaning,
-    is_watched,
     module_meaning,
 )
+from ..patches import is_tensors_own, is_torchs
 from .bystanders import SETTINGS, is_bystander
 
 Normalize = Callable[[Any, Tensor, Activation | None, Tensor | None], Tensor]
@@ -40,7 +40,7 @@ Normalize = Callable[[Any, Tensor, Activation | None, Tensor | None], Tensor]
 OUR_FORWARDS = (BatchNorm2d.forward, Synchronised.forward)
 _PLAIN = (*SETTINGS, FunctionType, BuiltinFunctionType, tuple, list, dict, set, range)
 _VIEWS = ("dict_items", "dict_values", "odict_items", "odict_values")
-_ADD = torch.add
+_ADD = torch.add if is_torchs(torch.add) else None
 _MISSING = object()
 
 
@@ -117,7 +117,9 @@ class Chain:
             return None
         owner = forward.__self__
         if type(owner) is not Owner:
-            return _hold_ours if owner is module and forward.__func__ is type(module).forward else None
+            return (
+                _hold_ours if owner is module and forward.__func__ is type(module).forward else None
+            )
         method = owner.forward
         if method is None or forward.__func__ is not method.entry or owner.module() is not module:
             return None
@@ -126,7 +128,8 @@ class Chain:
     def method(self, value: Any, name: str) -> "Chain":
         """Stands for `value.relu()` and the like."""
         self.start(value)
-        if self.layer is None or not self.absorb(function_meaning(METHODS[name], (), {})):
+        fusible = self.layer is not None and is_tensors_own(name)
+        if not (fusible and self.absorb(function_meaning(METHODS[name], (), {}))):
             self.start(getattr(self.take(self), name)())
         return self
 
@@ -134,9 +137,11 @@ class Chain:
         """Stands for `function(left, right)`, a form of addition. Either may be the chain."""
         if self.layer is not None and self.residual is None:
             other = right if left is self else left
-            # `other += y` edits a tensor that others may hold.
-            adds = function is operator.add or function is _ADD
-            if (adds or (function is operator.iadd and left is self)) and self.fits(other, left):
+            if function is operator.iadd:
+                adds = left is self and is_tensors_own("__iadd__")  # `other += y` edits `other`
+            else:
+                adds = function is _ADD or (function is operator.add and is_tensors_own("__add__"))
+            if adds and self.fits(other, left):
                 self.residual = other
                 return self
         return self.start(function(self.take(left), self.take(right)))
@@ -177,10 +182,7 @@ class Chain:
 
     def is_private(self) -> bool:
         """Whether the value is a new tensor, which nobody else holds."""
-        source = self.source
-        if type(source) in ALLOCATING:
-            return not is_watched(source)
-        return source is torch.conv2d or source is torch.conv1d or source is torch.conv3d
+        return allocates(self.source)
 
     # Other code runs through the methods below while a layer may be waiting. Each runs the layer
     # first, unless it can tell that the order makes no difference.

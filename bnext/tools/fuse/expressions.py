@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import functools
 import inspect
 from types import FunctionType
 from typing import Any
@@ -42,6 +43,7 @@ class Expressions:
         self.locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         self.held: str | None = None
         """The one variable that may be the chain at this point."""
+        self.started = functools.cache(self._started)
 
     def is_held(self, node: ast.expr) -> bool:
         return isinstance(node, ast.Name) and node.id == self.held
@@ -67,7 +69,7 @@ class Expressions:
                 return other and self.at(node, step("add", other, rest, function))
         return None
 
-    def started(self, node: ast.expr) -> ast.expr | None:
+    def _started(self, node: ast.expr) -> ast.expr | None:
         """Steps that begin with an ordinary value. The chain is empty before them."""
         match self.as_step(node):
             case ("method", inner, name) if rest := self.started(inner):

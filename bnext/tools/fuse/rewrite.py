@@ -57,7 +57,7 @@ def rewrite(function: FunctionType) -> Rewritten | None:
     # `super()` takes the first argument for `self`, and that will be the chain.
     for part in ast.walk(node):
         if isinstance(part, ast.Call) and ast.unparse(part.func) == "super" and not part.args:
-            if rewriter.has_inner_scope_with_super(node):
+            if "__class__" not in code.co_freevars or rewriter.has_inner_scope_with_super(node):
                 return None
             part.args = [load("__class__"), load(code.co_varnames[0])]
     node.args.posonlyargs.insert(0, ast.arg(CHAIN))

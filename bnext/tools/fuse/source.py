@@ -34,12 +34,12 @@ def rebuild(function: FunctionType, node: ast.FunctionDef, **extra: object) -> F
     cells |= {name: CellType(value) for name, value in extra.items()}
     # The function makes those names free variables. The class mangles private names as before,
     # which ignores its leading underscores, and does not hide the real one.
-    owner = function.__qualname__.rpartition(".")[0].rpartition(".")[2].strip("<>")
+    owner = function.__qualname__.rpartition(".")[0].rpartition(".")[2]
+    owner = owner if owner.isidentifier() else ""
     scope = ast.parse(f"def _bnext_scope({', '.join(cells)}):\n class ___{owner}: pass")
     next(n for n in ast.walk(scope) if isinstance(n, ast.ClassDef)).body = [node]
-    module = compile(
-        ast.fix_missing_locations(scope), function.__code__.co_filename, "exec", dont_inherit=True
-    )
+    file, flags = function.__code__.co_filename, function.__code__.co_flags & _ANNOTATIONS
+    module = compile(ast.fix_missing_locations(scope), file, "exec", flags, dont_inherit=True)
     code = next(code for code in _nested(module) if code.co_name == node.name)
     closure = tuple(cells[name] for name in code.co_freevars)
     rebuilt = FunctionType(code, function.__globals__, node.name, function.__defaults__, closure)
