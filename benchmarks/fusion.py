@@ -10,6 +10,7 @@ Weights are random, and nothing is downloaded. A model whose library is missing 
 import argparse
 import copy
 import dataclasses
+import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -182,7 +183,8 @@ def results(model: nn.Module, inputs: tuple[Any, ...]) -> list[list[Tensor]]:
     with torch.no_grad():
         inferred = list(tensors(model.eval()(*copy.deepcopy(inputs))))
     outputs = list(tensors(model.train()(*copy.deepcopy(inputs))))
-    sum(y.nan_to_num(0, 0, 0).tanh().sum() for y in outputs if y.requires_grad).backward()
+    losses = [y.nan_to_num(0, 0, 0).tanh().sum() for y in outputs if y.requires_grad]
+    torch.autograd.backward(losses)
     gradients = [each.grad for each in model.parameters() if each.grad is not None]
     return [inferred, outputs, gradients, list(model.buffers())]
 
@@ -229,7 +231,7 @@ def main() -> None:
     wrong = []
     for name in options.names or (timm_families() if options.timm else MODELS):
         try:
-            if not check(name, MODELS.get(name) or (lambda name=name: timm_model(name))):
+            if not check(name, MODELS.get(name) or functools.partial(timm_model, name)):
                 wrong.append(name)
         except ModuleNotFoundError as error:
             print(f"{name:32} skipped: {error}")
