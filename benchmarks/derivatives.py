@@ -172,11 +172,11 @@ def layer_jobs(batch: int) -> dict[str, Any]:
 
 
 def measure(
+    options: argparse.Namespace,
     name: str,
     job: Job,
     build: Callable[[], nn.Module],
     shape: tuple[int, ...],
-    options: argparse.Namespace,
 ) -> dict[str, Any]:
     def steps(dtype: torch.dtype, x: Tensor) -> dict[str, Callable[[], Any]]:
         stock, ours = (copy.deepcopy(model).to(x.device, dtype) for _ in range(2))
@@ -208,9 +208,9 @@ def main() -> None:
     add("--channels-last", action="store_true")
     add("--seconds", type=float, default=3, help="per job")
     options = parser.parse_args()
-    jobs = layer_jobs(options.layers) if options.layers else JOBS
+    jobs: dict[str, Any] = layer_jobs(options.layers) if options.layers else JOBS
     chosen = [name for name in jobs if options.only in name]
-    rows = [measure(name, *jobs[name], options) for name in tqdm(chosen, disable=None)]
+    rows = [measure(options, name, *jobs[name]) for name in tqdm(chosen, disable=None)]
     print(tabulate(rows, "keys", "github", floatfmt=".2f"))
     print(f"\ngeometric mean {geometric_mean(row['speed'] for row in rows):.2f}")
 

@@ -82,12 +82,21 @@ def from_stats(stats: Tensor, eps: float) -> Moments:
     )
 
 
-def rescaled(stats: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """The kernels' statistics for the same input, under other parameters."""
-    mean_hi, _, _, mean_lo, inv_std, values = stats.unbind()
-    scale = inv_std if weight is None else inv_std * weight
-    shift = -mean_lo * scale if bias is None else torch.addcmul(bias, mean_lo, scale, value=-1)
-    return torch.stack((mean_hi, scale, shift, mean_lo, inv_std, values))
+def rescaled(
+    stats: Tensor, weight: Tensor | None, bias: Tensor | None, shifts: bool = True
+) -> Tensor:
+    """The kernels' statistics for the same input, under other parameters.
+
+    Backward without an activation does not read the shift.
+    """
+    stats = stats.clone()
+    scale, inv_std = stats[ROWS["scale"]], stats[ROWS["inv_std"]]
+    scale.copy_(inv_std) if weight is None else torch.mul(inv_std, weight.detach(), out=scale)
+    if shifts:
+        shift = torch.mul(stats[ROWS["mean_lo"]], scale, out=stats[ROWS["shift"]]).neg_()
+        if bias is not None:
+            shift.add_(bias.detach())
+    return stats
 
 
 def unit_stats(ones: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from backends import needs_gpu
 from oracle import ACTIVATIONS
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -350,3 +351,40 @@ def test_a_compiled_graph_keeps_the_inputs_alone(device, how):
     more, *expected = run(usual)
     assert (less, more) == (4, 7)
     torch.testing.assert_close(results, expected)
+
+
+def test_compiled_autograd(device):
+    def run(net):
+        loss = loss_of(net(x))
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+        return [each.grad for each in net.parameters()]
+
+    x = images(device)
+    torch.compiler.reset()
+    assert_same_bits(twins(residual_blocks, device), run)
+
+
+@pytest.mark.parametrize("change", [bnext.convert, bnext.revert])
+def test_convert_and_revert_switch_it_off(change):
+    units = [(nn.Conv2d(C, C, 1), nn.BatchNorm2d(C), nn.ReLU()) for _ in range(2)]
+    model = bnext.convert(nn.Sequential(*units[0], *units[1]), save_memory=True)
+    for rebuilds in (1, 0):
+        with counting_rebuilds() as apply:
+            model(images()).sum().backward()
+        assert apply.call_count == rebuilds
+        change(model)
+
+
+@needs_gpu
+def test_cuda_graph_capture():
+    saving, usual = twins(residual_blocks, "cuda")
+    x, stream = images("cuda"), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        gradients(x)(saving)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        captured = gradients(x)(saving)
+    x.detach().normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, gradients(x)(usual))

@@ -6,6 +6,7 @@ import os
 import time
 from dataclasses import replace
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import bnext
+from bnext import _native
 
 CHANNELS = 5
 
@@ -244,22 +246,70 @@ def test_one_rank_without_kernels_is_an_error(four):
     four.run(mixed_builds)
 
 
-def gradient_penalty(rank):
-    batch = Batch(rank, (2, 1, 0, 3), activation="relu", residual=True)
+def higher_derivatives(rank, activation, order):
+    batch = Batch(rank, (2, 1, 0, 3), activation=activation, residual=True)
 
-    def penalty_gradient(x, y):
-        (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), x)[0]
+    def derivatives(x, weight, y, shares):
+        loss = y.sin().sum()
+        for left in reversed(range(order)):
+            by_x, by_weight = torch.autograd.grad(loss, [x, weight], create_graph=left > 0)
+            # Each rank has its own part of the weight's gradient, and gives it the same factor.
+            loss = by_x.square().sum() + (by_weight * shares).sum()
+        return by_x, by_weight
 
-    joined = batch.joined
-    x = joined.x.clone().requires_grad_()
-    y = nn.functional.batch_norm(x, None, None, joined.weight, joined.bias, True)
-    reference = penalty_gradient(x, (y + joined.residual).relu())
-    assert_close(penalty_gradient(batch.x, batch.forward(batch.x)), reference[batch.own])
+    joined, shares = batch.joined, torch.arange(CHANNELS)
+    x, weight = (each.clone().requires_grad_() for each in (joined.x, joined.weight))
+    variance, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
+    z = (x - mean) / (variance + 1e-5).sqrt() * weight.view(-1, 1, 1) + joined.bias.view(-1, 1, 1)
+    reference = derivatives(
+        x, weight, getattr(nn.functional, activation)(z + joined.residual), shares
+    )
+    by_x, by_weight = derivatives(batch.x, batch.layer.weight, batch.forward(batch.x), shares)
+    dist.all_reduce(by_weight)
+    assert_close(by_x, reference[0][batch.own])
+    assert_close(by_weight, reference[1])
 
 
-def test_second_derivative(four):
-    four.run(gradient_penalty)
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize("order", [2, 3])
+def test_higher_derivatives(four, activation, order):
+    four.run(higher_derivatives, activation, order)
+
+
+def saving_memory(rank):
+    def run(model):
+        before = count()
+        y = model(x)
+        gradients = torch.autograd.grad(y.sin().sum(), [x, *model.parameters()])
+        return gradients, model.state_dict(), count() - before
+
+    count = dist.group.WORLD._get_sequence_number_for_group
+    units = [(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU()) for _ in range(3)]
+    stock = nn.Sequential(*(each for unit in units for each in unit))
+    x = torch.randn(9, 4)[: rank + 2].requires_grad_()
+    models = (
+        bnext.convert(copy.deepcopy(stock), sync=True, save_memory=each) for each in (True, False)
+    )
+    with mock.patch.object(_native.kernels, "apply", wraps=_native.kernels.apply) as apply:
+        torch.testing.assert_close(*map(run, models), rtol=0, atol=0)
+    assert apply.call_count == 2
+
+
+def test_save_memory_adds_no_collective(four):
+    four.run(saving_memory)
+
+
+def half_precision_buffers(rank):
+    layer = bnext.SyncBatchNorm(CHANNELS, momentum=0.01, dtype=torch.bfloat16)
+    layer.running_mean.fill_(8)
+    for x in torch.randn(50, 4, 6, CHANNELS, dtype=torch.bfloat16)[:, rank] + 10:
+        layer(x)
+    assert (layer.running_mean > 8.5).all()
+    assert_same_on_every_rank(layer)
+
+
+def test_dithering_is_the_same_on_every_rank(four):
+    four.run(half_precision_buffers)
 
 
 def lose_a_rank(rank):

@@ -1,5 +1,6 @@
 """The plain and synchronised layers inside DistributedDataParallel and FSDP."""
 
+import copy
 import os
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import bnext
+from bnext import _native
 
 CHANNELS = 5
 
@@ -142,3 +144,26 @@ def documented_example(rank):
 
 def test_documented_example(two):
     two.run(documented_example)
+
+
+def saving_memory(rank, wrapper):
+    def run(save_memory):
+        model = bnext.convert(copy.deepcopy(stock), save_memory=save_memory)
+        if wrapper == "ddp":
+            model = DistributedDataParallel(model)
+        else:
+            for part in (*model, model):
+                fsdp.fully_shard(part, mesh=init_device_mesh("cpu", (2,)))
+        train(model, batches)
+        return model(batches[0])
+
+    units = (nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.SiLU()) for _ in range(3))
+    stock, batches = nn.Sequential(*units), torch.randn(2, 2, 8, 3)[rank]
+    with mock.patch.object(_native.kernels, "apply", wraps=_native.kernels.apply) as apply:
+        torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+    assert apply.call_count == 8
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_save_memory(two, wrapper):
+    two.run(saving_memory, wrapper)

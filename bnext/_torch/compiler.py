@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 from . import find
-from .state import is_observed
+from .state import has_storage, is_observed
 
 uncompiled = find(":_disable_dynamo", torch.compiler.disable)
 """torch.compiler.disable, without the second that importing the compiler takes."""
@@ -78,7 +78,8 @@ def skip_dispatcher(operator: Any, implementation: Callable[..., Any], place: in
     """
 
     def call(*arguments: Any, **keywords: Any) -> Any:
-        if keywords or type(arguments[place]) is not torch.Tensor or is_observed():
+        tensor = None if keywords else arguments[place]
+        if type(tensor) is not torch.Tensor or not has_storage(tensor) or is_observed():
             return dispatched(*arguments, **keywords)
         return implementation(*arguments)
 

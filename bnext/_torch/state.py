@@ -126,7 +126,7 @@ def is_ordinary(grad: Tensor) -> bool:
     if is_dynamo_compiling():
         return True
     if type(grad) is Tensor:
-        return has_storage(grad) and not is_transformed()
+        return not is_transformed()
     return _is_fake(grad)
 
 

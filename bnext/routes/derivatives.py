@@ -7,14 +7,15 @@ A direction is a tangent or None for each of x, weight, bias and residual: here 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from .._torch.state import is_transformed
-from ..call import IDENTITY, Call, Gradients, Saved
+from ..call import Call, Gradients, Saved
 from ..moments import ROWS, along_channels, unit_stats
+from ..sync import Gather
 from . import formula
 
 Direction = Sequence[Tensor | None]
@@ -31,10 +32,11 @@ class Layer:
         self, saved: Saved, forward: Callable[..., Tensor], backward: Callable[..., Gradients]
     ) -> None:
         self.saved, self.forward, self.backward = saved, forward, backward
-        self.call = call = saved.call
-        self.stats, self.like = saved.stats, call.x
-        self.ones = torch.ones_like(self.stats[0])
-        self.bare = call._replace(weight=None, bias=None, residual=None, fusion=IDENTITY)
+        self.call = saved.call
+        self.stats, self.like = saved.stats, saved.call.x
+        self.ones = torch.ones(
+            saved.stats.size(1), dtype=saved.stats.dtype, device=saved.stats.device
+        )
         self.projection: tuple[Tensor, Tensor | None] | None = None
 
     def tangent(self, direction: Direction) -> Tensor | None:
@@ -78,9 +80,10 @@ class Layer:
             q, u_sum = self.projection = self._projected(u, None, bends)
             by_weight = self._dot(g, q)
         if bends:
-            sums: Any = torch.stack((u_sum, g_sum, by_weight))
+            parts: Any = u_sum, g_sum, by_weight
+            sums, gather = torch.stack(parts), cast(Gather, call.gather)
             if joined:
-                sums = call.gather.differentiably(sums).sum(0)
+                sums = gather.differentiably(sums).sum(0)
             k = self._inv_std() / -self.stats[ROWS["count"]].clamp(min=1)
             for_g, for_q, for_h = sums * (k if call.weight is None else k * call.weight)
             by_x = self._projected(g, add(for_g, a), False)[0]
@@ -93,6 +96,16 @@ class Layer:
         if not need_weight or by_weight is None or call.weight is None:
             return by_x if need_x else None, None
         return by_x if need_x else None, by_weight.to(call.weight.dtype)
+
+    def _bare(
+        self, weight: Tensor | None, bias: Tensor | None = None, residual: Tensor | None = None
+    ) -> Call:
+        """The layer with other parameters, and no activation."""
+        call = self.call
+        return Call(
+            call.x, weight, bias, residual, call.mask,
+            batch_stats=call.batch_stats, eps=call.eps, gather=call.gather,
+        )  # fmt: skip
 
     def _scaled(self, values: Tensor, weight: Tensor | None) -> Tensor:
         return (
@@ -113,7 +126,7 @@ class Layer:
         """weight * s * P(v), and if `sums`, sum(v * h)."""
         if self.call.gather is not None:  # the kernels take all ranks' weights to be the same
             v, weight = self._scaled(v, weight), None
-        call = self.bare._replace(weight=self.ones if weight is None else weight)
+        call = self._bare(self.ones if weight is None else weight)
         saved = Saved(call, self.stats, None, self.saved.strides)
         projected, total, _, _ = self.backward(saved, v, (True, sums, False, False), True)
         return projected, total
@@ -121,10 +134,8 @@ class Layer:
     def _normalized(self, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         """weight * h + bias + residual."""
         if self.call.gather is None:
-            return self.forward(
-                self.bare._replace(weight=weight, bias=bias, residual=residual), self.stats, True
-            )
-        z = self._scaled(self.forward(self.bare, self.stats, True), weight)
+            return self.forward(self._bare(weight, bias, residual), self.stats, True)
+        z = self._scaled(self.forward(self._bare(None), self.stats, True), weight)
         return add(add(z, None if bias is None else along_channels(bias, z)), residual)
 
     def _dot(self, first: Tensor, second: Tensor) -> Any:

@@ -12,7 +12,9 @@ from . import library, primitives
 
 def backward(saved: Saved, grad: Tensor, needs: Needs) -> Gradients:
     """The gradients of `differentiable(call)`, None where `needs` is false."""
-    if not torch.is_grad_enabled() and state.is_ordinary(grad):
+    # The batching of `is_grads_batched` loops over an operator, and so cannot join ranks.
+    loops = saved.call.gather is not None and not state.has_storage(grad)
+    if not torch.is_grad_enabled() and state.is_ordinary(grad) and not loops:
         return library.visibly_backward(saved, grad, needs)
     if saved.call.fusion.activation not in primitives.FUSED:
         grad = _through_activation(saved, grad)

@@ -106,7 +106,7 @@ def _operator(
 
     _library.impl(name, implement, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, trace, lib=_library)
-    skip_dispatcher(operator, implement, 1 + count)
+    skip_dispatcher(operator, implement, 1 if own.startswith("Tensor") else 1 + count)
     return lambda call, *arguments: operator(REVISION, *arguments, *flatten(call))
 
 
@@ -184,9 +184,8 @@ backward = _operator(
 def visibly_backward(saved: Saved, grad: Tensor, needs: Needs) -> Gradients:
     """The kernels' backward, through an operator if torch is watching and no ranks are joined."""
     call = saved.call
-    watched = (
-        torch.compiler.is_dynamo_compiling() or state.is_observed() or type(grad) is not Tensor
-    )
+    real = not torch.compiler.is_dynamo_compiling() and type(grad) is Tensor
+    watched = not real or state.is_observed() or not state.has_storage(grad)
     if call.gather is not None or not watched:
         return _native.kernels.backward(saved, grad, needs)
     if call.x is None:  # nothing that is needed depends on its values

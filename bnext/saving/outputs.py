@@ -116,7 +116,7 @@ class Output:
     def under(tensor: Tensor) -> "Output | None":
         """The output that a tensor is, or is a view of, if that is still as the layer left it."""
         reference = _outputs.get(tensor.untyped_storage())
-        output = reference and reference()
+        output = None if reference is None else reference()
         if output is None or output.edits() or tensor.dtype != output.dtype:
             return None
         return output if _sample(tensor) == output.sample else None

@@ -145,3 +145,72 @@ def test_mask(device, transform):
     stock = Packed(ours)
     stock.bn.track_running_stats = False
     assert_same(actual, TRANSFORMS[transform](lambda x: stock(x, mask), x))
+
+
+def loss_of(layer):
+    return lambda weight, x: layer(x, weight).sin().sum()
+
+
+def ours_weighted(x, weight):
+    return bnext.batch_norm(x, None, None, weight, training=True, activation="relu", residual=x)
+
+
+def defined_weighted(x, weight):
+    return ((x - x.mean(0)) / (x.var(0, correction=0) + 1e-5).sqrt() * weight + x).relu()
+
+
+def meta_gradient(loss, weight, x):
+    def adapted(x):
+        return loss(weight - 0.1 * func.grad(loss)(weight, x), x.cos())
+
+    weight = weight.detach().requires_grad_()
+    return torch.autograd.grad(func.vmap(adapted)(x).sum(), weight)
+
+
+def without_grad_inside(loss, weight, x):
+    def inner(weight):
+        with torch.no_grad():
+            constant = loss(weight, x[0])
+        return loss(weight, x[1]) * constant
+
+    return func.grad(lambda weight: func.grad(inner)(weight).square().sum())(weight)
+
+
+NESTS = {
+    "meta-gradient under vmap": meta_gradient,
+    "no_grad inside": without_grad_inside,
+    "per sample": lambda f, w, x: func.vmap(func.grad(f, (0, 1)), (None, 0))(w, x),
+    "vmap of vmap": lambda f, w, x: func.vmap(func.vmap(f, (None, 0)), (1, None))(w.outer(w), x),
+    "grad of vmap": lambda f, w, x: func.grad(
+        lambda w: func.vmap(f, (None, 2))(w, x.movedim(0, 2)).sum()
+    )(w),
+    "hessian": lambda f, w, x: func.hessian(f, (0, 1))(w, x[0]),
+    "reverse twice": lambda f, w, x: func.jacrev(func.jacrev(f, (0, 1)), (0, 1))(w, x[0]),
+    "reverse over forward": lambda f, w, x: func.jacrev(func.jacfwd(f, (0, 1)), (0, 1))(w, x[0]),
+    "third order": lambda f, w, x: func.jacfwd(func.jacrev(func.grad(f, 1)), 1)(w, x[0]),
+    "vjp, later": lambda f, w, x: func.vjp(f, w, x[0])[1](w[0]),
+}
+
+
+@pytest.mark.parametrize("nest", NESTS)
+def test_nests_run_on_the_kernels(device, nest, monkeypatch):
+    """Stock's meta-gradient is silently wrong, so these compare with the definition."""
+    monkeypatch.delattr(bnext.routes.formula, "run")
+    monkeypatch.delattr(bnext.routes.formula, "gradients")
+    x = torch.randn(2, 5, 3, device=device, dtype=torch.float64)
+    weight = torch.randn(3).to(x)
+    assert_same(
+        *(NESTS[nest](loss_of(layer), weight, x) for layer in (ours_weighted, defined_weighted))
+    )
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_vmap_updates_buffers_whose_batch_axis_is_last(momentum):
+    x = torch.randn(2, 6, 3)
+    layer = bnext.BatchNorm1d(3, momentum=momentum)
+    state = {name: torch.stack([each] * 2, -1) for name, each in layer.named_buffers()}
+    func.vmap(lambda state, x: func.functional_call(layer, state, x), (-1, 0))(state, x)
+    layer(x[1])
+    assert_same(
+        {name: each[..., 1] for name, each in state.items()}, dict(layer.named_buffers()), 1e-6
+    )
