@@ -58,12 +58,12 @@ def is_called_plainly(module: Module) -> bool:
 
 
 def plain_child(module: Any, name: str) -> Module | None:
-    """`getattr(module, name)` if that just looks up a child, in a third of the time."""
+    """`getattr(module, name)` if that just looks up a child, in less time."""
     if not isinstance(module, Module) or type(module).__getattr__ is not _usual_getattr:
         return None
     child = module._modules.get(name)
     if child is not None:
-        for namespace in (module, *type(module).__mro__):
-            if name in namespace.__dict__:
+        for cls in type(module).__mro__[:-1]:
+            if name in cls.__dict__:
                 return None
-    return child
+    return module.__dict__.get(name, child) if child is not None else None

@@ -41,8 +41,9 @@ def _idle(rate: str) -> Callable[[Any], Activation | None]:
     return lambda module: None if module.training and getattr(module, rate) else IDENTITY
 
 
+# For each function: its meaning, what it calls, and its meaning without arguments.
 _MEANINGS = {
-    function: (meaning, route_of(function))
+    function: (meaning, route_of(function), meaning())
     for function, meaning in {**FUNCTIONS, F.dropout: _dropout}.items()
     if is_torchs(function)
 }
@@ -106,6 +107,8 @@ def function_meaning(function: Any, args: tuple[Any, ...], kwargs: Any) -> Activ
     """The same for `function(y, *args, **kwargs)`."""
     if type(function) not in _FUNCTION_TYPES or (known := _MEANINGS.get(function)) is None:
         return None
+    if not (args or kwargs):
+        return known[2] if is_intact(known[1]) else None
     for argument in (*args, *kwargs.values()):
         if type(argument) not in (bool, int, float, str):
             return None

@@ -78,9 +78,12 @@ class Chain:
         """Stands for `callee(value)`. This runs for every module, so each 0.1 us counts."""
         if value is not self:
             self.busy, self.value, self.source = True, value, None
-        if not (isinstance(callee, Module) and is_called_plainly(callee)):
-            return self.call_with(callee, self)
-        if self.layer is not None and self.absorb(module_meaning(callee)):
+        if not isinstance(callee, Module):
+            is_fused = self.layer is not None and self.absorb(function_meaning(callee, (), {}))
+            return self if is_fused else self.run(callee)
+        if not is_called_plainly(callee):
+            return self.run(callee)
+        if self.layer is not None and (meaning := module_meaning(callee)) and self.absorb(meaning):
             return self
         forward: Any = callee.forward
         if type(forward) is MethodType and (
@@ -106,6 +109,9 @@ class Chain:
             extend = self.way_into(callee, callee.forward)
             if extend is not None:
                 return self.start(extend(self, callee, self, *args, **kwargs))
+        return self.run(callee, *args, **kwargs)
+
+    def run(self, callee: Any, /, *args: Any, **kwargs: Any) -> "Chain":
         self.wait_no_longer()
         self.value = callee(self.value, *args, **kwargs)
         self.source = callee
@@ -117,9 +123,8 @@ class Chain:
             return None
         owner = forward.__self__
         if type(owner) is not Owner:
-            return (
-                _hold_ours if owner is module and forward.__func__ is type(module).forward else None
-            )
+            is_own = owner is module and forward.__func__ is type(module).forward
+            return _hold_ours if is_own else None
         method = owner.forward
         if method is None or forward.__func__ is not method.entry or owner.module() is not module:
             return None
