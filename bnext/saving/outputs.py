@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .. import _native
-from .._torch import graph, state
+from .._torch import compiler, graph, state
 from ..call import Call, Saved
 
 LONGEST_CHAIN = 5
@@ -58,9 +58,14 @@ class Reader(View):
         return self
 
     def unpack(self) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():  # for compiled autograd
+            return _unpack_uncompiled(self)
         if self.output.edits():  # autograd leaves this check to whoever hooks a tensor
             raise _edited(f"a batch norm's output, of shape {self.shape},")
         return self.of(self.output.read())
+
+
+_unpack_uncompiled = compiler.uncompiled(Reader.unpack)
 
 
 class _Ingredient(View):
