@@ -11,29 +11,48 @@ import json
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-import torchvision
+from harness import networks
 from harness.memory import add_allocator_option, peak_bytes, use_allocator
 from tabulate import tabulate
 from torch import Tensor, nn
+from torch._functorch import config as functorch_config
 from tqdm import tqdm
 
 import bnext
+from bnext._torch.trees import tensors_in
 from bnext.benchmark.environment import environment
-from bnext.benchmark.timing import wall_times
+from bnext.benchmark.timing import wall_samples, wall_times
 
 MODELS = ["resnet50", "mobilenet_v2", "efficientnet_b0", "densenet121"]
 VARIANTS: dict[str, Callable[[nn.Module], Any]] = {
     "stock": lambda model: model,
     "swapped": lambda model: bnext.convert(model, fuse=False),
     "converted": bnext.convert,
-    "stock-compiled": lambda model: torch.compile(model, dynamic=False),
-    "converted-compiled": lambda model: torch.compile(bnext.convert(model), dynamic=False),
+    "save_memory": partial(bnext.convert, save_memory=True),
+    "checkpointed": networks.checkpoint_blocks,
 }
+# Each of these is one of the above under torch.compile, the last two with a memory budget.
+COMPILED = ["stock-compiled", "converted-compiled", "save_memory-compiled"]
+COMPILED += ["stock-budget", "converted-budget"]
+
+
+def make(variant: str, model: nn.Module) -> Any:
+    def forward(images: Tensor) -> Any:
+        return network(images)
+
+    name, _, compiled = variant.partition("-")
+    network = VARIANTS[name](model)
+    if not compiled:
+        return network
+    # Its own code object, or two variants that differ in their budget alone would share a graph.
+    code = forward.__code__.replace(co_name=variant)
+    return torch.compile(FunctionType(code, globals(), closure=forward.__closure__), dynamic=False)
 
 
 def parse() -> argparse.Namespace:
@@ -42,11 +61,23 @@ def parse() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--models", nargs="+", default=MODELS, help="names in torchvision.models")
-    defaults = [name for name in VARIANTS if name != "swapped"]
-    add("--variants", nargs="+", choices=VARIANTS, default=defaults, help="the first is the base")
+    add(
+        "--models",
+        nargs="+",
+        default=MODELS,
+        help=f"names in torchvision.models, timm/NAME, or {', '.join(networks.OTHERS)}",
+    )
+    defaults = ["stock", "converted", "save_memory"]
+    add(
+        "--variants",
+        nargs="+",
+        choices=[*VARIANTS, *COMPILED],
+        default=defaults,
+        help="the first is the base",
+    )
     add("--batch", type=int, default=32)
-    add("--size", type=int, default=224, help="the images' height and width")
+    add("--size", type=int, default=224, help="of each axis of an image or volume")
+    add("--budget", type=float, default=0.5, help="activation_memory_budget, for two variants")
     add("--autocast", choices=["bfloat16", "float16"])
     add("--channels-last", action="store_true")
     add("--seconds", type=float, default=10, help="time per model, shared by its variants")
@@ -57,13 +88,16 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def prepare(name: str, options: argparse.Namespace) -> tuple[nn.Module, Tensor, Tensor]:
+def prepare(name: str, options: argparse.Namespace) -> tuple[nn.Module, Tensor]:
     torch.manual_seed(0)
-    layout = torch.channels_last if options.channels_last else torch.contiguous_format
-    model = torchvision.models.get_model(name).to(options.device, memory_format=layout)
-    images = torch.randn(options.batch, 3, options.size, options.size)
-    labels = torch.randint(1000, (options.batch,), device=options.device)
-    return model, images.to(options.device, memory_format=layout), labels
+    axes = 3 if name in networks.VOLUMES else 2
+    layout = {2: torch.channels_last, 3: torch.channels_last_3d}[axes]
+    layout = layout if options.channels_last else torch.contiguous_format
+    model: Any = networks.build(name, options.size)
+    images = torch.randn(options.batch, 3, *[options.size] * axes)
+    return model.to(options.device, memory_format=layout), images.to(
+        options.device, memory_format=layout
+    )
 
 
 def autocast(options: argparse.Namespace) -> torch.autocast:
@@ -72,14 +106,17 @@ def autocast(options: argparse.Namespace) -> torch.autocast:
 
 
 def training_step(
-    model: nn.Module, images: Tensor, labels: Tensor, options: argparse.Namespace
+    variant: str, model: nn.Module, images: Tensor, options: argparse.Namespace
 ) -> Callable[[], Tensor]:
+    network = make(variant, model)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
     scaler = torch.GradScaler(options.device, 256.0, enabled=options.autocast == "float16")
 
     def step() -> Tensor:
         with autocast(options):
-            loss = F.cross_entropy(model(images), labels)
+            loss = torch.stack(
+                [each.float().square().mean() for each in tensors_in(network(images))]
+            ).sum()
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
@@ -90,13 +127,14 @@ def training_step(
 
 
 def time_steps(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
-    model, images, labels = prepare(name, options)
+    model, images = prepare(name, options)
     steps, losses = {}, {}
     for variant in options.variants:
-        network = VARIANTS[variant](copy.deepcopy(model))
-        steps[variant] = training_step(network, images, labels, options)
+        steps[variant] = training_step(variant, copy.deepcopy(model), images, options)
         torch.manual_seed(0)
-        losses[variant] = steps[variant]().item()
+        budget = options.budget if variant.endswith("budget") else 1.0
+        with functorch_config.patch(activation_memory_budget=budget):  # the first step compiles
+            losses[variant] = steps[variant]().item()
     base = options.variants[0]
     for variant, loss in losses.items():
         # Compiled dropout draws other random numbers, so this only catches a gross fault.
@@ -104,22 +142,28 @@ def time_steps(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
             raise SystemExit(f"{name}: {variant} has a loss of {loss}, {base} of {losses[base]}")
     if options.warm_only:
         return []
-    seconds = wall_times(steps, options.device, options.seconds)
-    return [
-        {
-            "model": name,
-            "variant": variant,
-            "step ms": seconds[variant] * 1e3,
-            "speed-up": seconds[base] / seconds[variant],
-            "peak MB": peak_bytes(step, options.device) / 1e6,
-            "first loss": losses[variant],
-        }
-        for variant, step in steps.items()
-    ]
+    samples = wall_samples(steps, options.device, options.seconds, fewest_rounds=5)
+    peaks = {variant: peak_bytes(step, options.device) for variant, step in steps.items()}
+    rows = []
+    for variant, times in samples.items():
+        ratios = [theirs / own for theirs, own in zip(samples[base], times, strict=True)]
+        low, middle, high = statistics.quantiles(ratios)
+        rows.append(
+            {
+                "model": name,
+                "variant": variant,
+                "step ms": statistics.median(times) * 1e3,
+                "speed-up": middle,
+                "quartiles": f"{low:.2f} to {high:.2f}",
+                "peak MB": peaks[variant] / 1e6,
+                "of base": peaks[variant] / peaks[base],
+            }
+        )
+    return rows
 
 
 def time_tools(name: str, options: argparse.Namespace) -> list[dict[str, Any]]:
-    stock, images, _ = prepare(name, options)
+    stock, images = prepare(name, options)
     model = copy.deepcopy(stock.eval())
     start = time.perf_counter()
     bnext.convert(model)
@@ -146,6 +190,7 @@ def main() -> None:
     facts = environment(options.device) | use_allocator(options.allocator)
     rows = []
     for name in tqdm(options.models, unit="model"):
+        torch.compiler.reset()
         rows += measure(name, options)
         if options.json:
             report = {"environment": facts, "options": vars(options)}

@@ -20,6 +20,12 @@ from bnext.saving.outputs import LONGEST_CHAIN
 C = 4
 
 
+@pytest.fixture(autouse=True)
+def _at_any_size():
+    with mock.patch.object(bnext.saving.outputs, "SMALLEST", 0):
+        yield
+
+
 class Net(nn.Module):
     """`body(net, x)` is its forward. It notes the memory of every output of its layers."""
 
@@ -388,3 +394,25 @@ def test_cuda_graph_capture():
     x.detach().normal_()
     graph.replay()
     torch.testing.assert_close(captured, gradients(x)(usual))
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_explain_counts_the_bytes_either_way(saves):
+    units = [(nn.Conv2d(C, C, 1), nn.BatchNorm2d(C), nn.ReLU()) for _ in range(3)]
+    model = nn.Sequential(*units[0], *units[1], nn.MaxPool2d(2), *units[2])
+    x = images().detach()
+    explanation = bnext.explain(bnext.convert(model, save_memory=saves), x)
+    # The input, two layers' inputs and outputs, then the pool's output and indices, and one input.
+    assert explanation.kept_bytes == x.nbytes * (5 + (1 + 2 + 1) / 4)
+    assert explanation.kept_bytes_saving_memory == x.nbytes * (3 + (1 + 0.5 + 1) / 4)
+    assert "MB with save_memory=True" in explanation
+    with counting_rebuilds() as apply:
+        model(x).sum().backward()
+    assert apply.call_count == saves
+
+
+def test_small_outputs_are_left_alone(monkeypatch):
+    monkeypatch.setattr(bnext.saving.outputs, "SMALLEST", images().nbytes)
+    saving, _ = twins(lambda net, x: net.unit(2, net.unit(1, net.unit(0, x)[1:])))
+    _y = saving(images())
+    assert saving.alive() == [False, True, True]

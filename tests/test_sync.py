@@ -276,6 +276,7 @@ def test_higher_derivatives(four, activation, order):
     four.run(higher_derivatives, activation, order)
 
 
+@mock.patch.object(bnext.saving.outputs, "SMALLEST", 0)
 def saving_memory(rank):
     def run(model):
         before = count()

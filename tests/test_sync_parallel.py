@@ -146,6 +146,7 @@ def test_documented_example(two):
     two.run(documented_example)
 
 
+@mock.patch.object(bnext.saving.outputs, "SMALLEST", 0)
 def saving_memory(rank, wrapper):
     def run(save_memory):
         model = bnext.convert(copy.deepcopy(stock), save_memory=save_memory)

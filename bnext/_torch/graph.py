@@ -25,16 +25,21 @@ def _slot_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")] if _can_look else []
 
 
-def saved_by(node: Node) -> Iterator[tuple[Slot, Tensor]]:
-    """The tensors that a node holds itself, and not through hooks."""
+def slots(node: Node) -> Iterator[Slot]:
+    """A slot's `data` is its tensor, what a hook has packed that into, or None."""
     for name in _slot_names(type(node)):
         try:
-            slots = getattr(node, name)
+            found = getattr(node, name)
         except RuntimeError:  # its backward has run
             return
-        for slot in slots if isinstance(slots, tuple) else (slots,):
-            if slot is not None and slot.unpack_hook is None and (tensor := slot.data) is not None:
-                yield slot, tensor
+        yield from filter(None, found if isinstance(found, tuple) else (found,))
+
+
+def saved_by(node: Node) -> Iterator[tuple[Slot, Tensor]]:
+    """The tensors that a node holds itself, and not through hooks."""
+    for slot in slots(node):
+        if slot.unpack_hook is None and (tensor := slot.data) is not None:
+            yield slot, tensor
 
 
 def edit_counter(tensor: Tensor) -> Callable[[], int]:

@@ -30,12 +30,12 @@ def run(call: Call) -> Tensor:
 
 
 def _run_rebuildable(call: Call) -> Tensor:
-    sweep.drop_earlier_outputs(call)
+    if outputs.any_alive():
+        sweep.drop_earlier_outputs(call)
     y = _apply(*differentiable(call), call)
-    node = y.grad_fn
-    stats, *_ = node.state
-    if all(each is None or outputs.is_plain(each) for each in (call.x, call.residual, call.mask)):
-        node.output = outputs.Output(y, call, stats)
+    if outputs.is_worthwhile(call):
+        stats, *_ = y.grad_fn.state
+        y.grad_fn.output = outputs.Output(y, call, stats)
     return y
 
 

@@ -15,6 +15,9 @@ LONGEST_CHAIN = 5
 """Residual blocks are rebuilt one from another, and all of those are then held at once. So an
 output that would make a longer chain is kept, and the next chain starts from it."""
 
+SMALLEST = 256 << 10
+"""Bytes. Rebuilding a smaller output would cost more host time than the layer has gained."""
+
 _SAMPLES = 61
 
 kept: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -31,6 +34,17 @@ def is_plain(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_neg())
         and state.has_storage(tensor)
+    )
+
+
+def any_alive() -> bool:
+    return bool(_outputs)
+
+
+def is_worthwhile(call: Call) -> bool:
+    """Whether to make an `Output` of the call's result."""
+    return call.x.nbytes >= SMALLEST and all(
+        each is None or is_plain(each) for each in (call.x, call.residual, call.mask)
     )
 
 

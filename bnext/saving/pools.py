@@ -19,11 +19,11 @@ NODES = {
 }
 
 
-class _Held:
+class Held:
     """What the node holds in a tensor's place."""
 
-    def __init__(self, unpack: Callable[[], Tensor]) -> None:
-        self.unpack = unpack
+    def __init__(self, unpack: Callable[[], Tensor], nbytes: int = 0) -> None:
+        self.unpack, self.nbytes = unpack, nbytes
 
     def take(self, slot: graph.Slot) -> None:
         slot.register_hooks(lambda _: self, lambda held: held.unpack())
@@ -33,7 +33,7 @@ def shrink(node: Node) -> None:
     slots = {tensor.is_floating_point(): slot for slot, tensor in graph.saved_by(node)}
     if True not in slots or not is_plain(x := slots[True].data) or not (x.is_cpu or x.is_cuda):
         return
-    _Held(_stand_in(x)).take(slots[True])
+    Held(_stand_in(x)).take(slots[True])
     if False in slots:
         _narrow(slots[False], math.prod(x.shape[-3:] if "3D" in node.name() else x.shape[-2:]))
 
@@ -52,8 +52,8 @@ def _narrow(slot: graph.Slot, positions: int) -> None:
         return
     indices = slot.data
     view, storage = View(indices), weakref.ref(indices.untyped_storage())
-    held = _Held(indices.to(torch.int16 if positions <= 2**15 else torch.int32).long)
-    del indices
+    indices = indices.to(torch.int16 if positions <= 2**15 else torch.int32)
+    held = Held(indices.long, indices.nbytes)
     held.take(slot)
     if (shared := storage()) is not None:  # the model has asked for them, so a copy saves nothing
-        held.unpack = partial(view.of, shared)
+        held.unpack, held.nbytes = partial(view.of, shared), 0

@@ -2,7 +2,7 @@
 
 import ast
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -66,7 +66,7 @@ def convert(
     if sync:
         _synchronise(model, process_group)
     _convert(model, fuse, {})
-    _save_memory(model, save_memory)
+    save_memory_in(model.modules(), save_memory)
     return model
 
 
@@ -77,7 +77,7 @@ def revert(model: Model) -> Model:
     activation, a residual or a mask, which torch's would refuse. A warning names those.
     """
     require_module(model)
-    _save_memory(model, False)
+    save_memory_in(model.modules(), False)
     needed = {child for module in model.modules() for child in _called_with_extras(module)}
     kept = []
     for name, module in model.named_modules():
@@ -164,8 +164,8 @@ def _convert(module: nn.Module, fuse: bool, seen: dict[nn.Module, bool]) -> bool
     return seen[module]
 
 
-def _save_memory(model: nn.Module, wanted: bool) -> None:
-    for layer in model.modules():
+def save_memory_in(modules: Iterable[nn.Module], wanted: bool) -> None:
+    for layer in modules:
         if wanted and isinstance(layer, _BatchNorm):
             vars(layer)[SAVES_MEMORY] = True
         else:

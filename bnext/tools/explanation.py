@@ -9,11 +9,12 @@ import torch
 from tabulate import tabulate
 from torch import Tensor, nn
 
-from .._torch.trees import map_tensors
+from .._torch.trees import map_tensors, tensors_in
 from ..call import Fusion
-from ..modules import Synchronised, observers
+from ..modules import SAVES_MEMORY, Synchronised, observers
+from ..saving.footprint import kept_bytes
 from .binding import bound_methods
-from .conversion import is_layer, reason_to_leave, require_module
+from .conversion import is_layer, reason_to_leave, require_module, save_memory_in
 from .eager import uncompiled
 from .fuse.chain import OUR_FORWARDS
 from .known import has_own_forward, is_watched, module_meaning
@@ -36,6 +37,10 @@ class Explanation(str):
     fused_share: float | None = None
     """Of the elements that go from a batch norm, or its sum, into an activation that the kernels
     have: the share that was fused. None without inputs, or without such elements."""
+    kept_bytes: int | None = None
+    kept_bytes_saving_memory: int | None = None
+    """What the forward pass keeps for backward, without and with `save_memory`. None without
+    inputs, or if the model cannot run with gradients."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -55,15 +60,16 @@ class _Run(NamedTuple):
 def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Explanation:
     """A table of the model's batch norms: which run on bnext's kernels, or why not.
 
-    Given inputs, it runs the model on them twice, in its present mode and without gradients, and
-    also tells what each layer was fused with, or why not. Buffers, inputs and random generators
-    are left as they were.
+    Given inputs, it runs the model on them four times, in its present mode. It then also tells what
+    each layer was fused with, or why not, and how much is kept for backward. Buffers, inputs and
+    random generators are left as they were.
     """
     require_module(model)
     layers = {
         module: name or "(model)" for name, module in model.named_modules() if is_layer(module)
     }
     rows = [_static_row(name, layer) for layer, name in layers.items()]
+    kept: list[int | None] = [None, None]
     share, ending = None, ". To see what is fused, pass inputs: explain(model, x)"
     if rows and (example_inputs or example_kwargs):
         with _observed() as runs:
@@ -79,11 +85,17 @@ def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Ex
         ending = f", {sum(bool(row.fused_with) for row in rows)} fused"
         if share is not None:
             ending += f". Fused, of the activation elements that follow one: {share:.1%}"
+        kept = [_kept(model, each, example_inputs, example_kwargs) for each in (False, True)]
+        if kept[0] and kept[1] is not None:
+            ending += f"\nKept for backward: {kept[0] / 1e6:,.1f} MB"
+            if kept[1] != kept[0]:
+                ending += f", or {kept[1] / 1e6:,.1f} MB with save_memory=True"
     table = tabulate(rows, ["layer", "kernel", "fused with", "note"], disable_numparse=True)
     ours = sum(row.kernel != "stock" for row in rows)
     summary = f"{len(rows)} batch norms: {ours} on bnext's kernels{ending}"
     explanation = Explanation(f"{table}\n\n{summary}" if rows else "The model has no batch norm.")
     explanation.rows, explanation.fused_share = rows, share
+    explanation.kept_bytes, explanation.kept_bytes_saving_memory = kept
     return explanation
 
 
@@ -106,7 +118,23 @@ def _activated(runs: dict[nn.Module, list[_Run]]) -> int:
     return sum(run.elements for each in runs.values() for run in each if run.activation)
 
 
-def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _kept(
+    model: nn.Module, saves: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> int | None:
+    before = {layer: SAVES_MEMORY in vars(layer) for layer in model.modules()}
+    try:
+        save_memory_in(before, saves)
+        return kept_bytes(tensors_in(_run(model, args, kwargs, True)), model.parameters())
+    except RuntimeError:  # code for inference may call .numpy() on an activation, for one
+        return None
+    finally:
+        save_memory_in(before, False)
+        save_memory_in(filter(before.get, before), True)
+
+
+def _run(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], grad: bool = False
+) -> Any:
     """The model gets copies of its buffers, so a graph that awaits backward stays valid too."""
     args, kwargs = map_tensors(Tensor.clone, (args, kwargs))
     devices = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
@@ -117,8 +145,12 @@ def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Non
                 if not nn.parameter.is_lazy(buffer):
                     stack.callback(module._buffers.__setitem__, name, buffer)
                     module._buffers[name] = copies.setdefault(buffer, buffer.detach().clone())
-        with torch.no_grad(), torch.random.fork_rng(devices, device_type="cuda"), uncompiled():
-            model(*args, **kwargs)
+        with (
+            torch.set_grad_enabled(grad),
+            torch.random.fork_rng(devices, device_type="cuda"),
+            uncompiled(),
+        ):
+            return model(*args, **kwargs)
 
 
 def _static_row(name: str, layer: nn.Module) -> Row:

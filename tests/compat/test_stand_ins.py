@@ -37,6 +37,7 @@ def import_bnext_without(path, folder):
 
 def work_without(path, folder):
     bnext = import_bnext_without(path, folder)
+    bnext.saving.outputs.SMALLEST = 0
     from twins import Stock, assert_same, images, step, twins
 
     def dual(model):
