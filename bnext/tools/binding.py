@@ -77,7 +77,7 @@ class State(dict[str, Any]):
 
     def __contains__(self, name: Any) -> bool:
         # A strict export asks this before it looks at the class. If it went through the owner, it
-        # would name each parameter after that path.
+        # would record that path as the name of each child.
         return dict.__contains__(self, name) and not (is_exporting() and self.hides(name))
 
     def __iter__(self) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The faster methods that `convert` binds to layers and blocks."""
 
 import ast
+import contextlib
 import functools
 import importlib
 import inspect
@@ -120,9 +121,9 @@ def _frozen_method(stock: FunctionType, form: frozen.Form, fuse: bool) -> Method
 def _method(
     name: str, stock: FunctionType, extend: Callable[..., Any], continues: bool = True
 ) -> Method:
-    """The entry has the stock method's source and globals, which is what TorchScript compiles."""
+    """The entry has the stock method's source and scope, which is what TorchScript compiles."""
 
-    def run(owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _bnext_run(owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = owner.module() if type(owner) is Owner else owner
         if module is None:
             raise ReferenceError(f"the module was deleted: keep it for as long as its {name}")
@@ -133,15 +134,25 @@ def _method(
         return chain.take(extend(chain, module, *args, **kwargs))
 
     def entry(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return run(self, args, kwargs)
+        return _bnext_run(self, args, kwargs)
 
-    inline_only(run)
+    inline_only(_bnext_run)
     # torch.compile limits recompilation per code object, so each method gets its own.
     code = entry.__code__.replace(co_name=stock.__qualname__)
-    function = FunctionType(code, stock.__globals__, closure=entry.__closure__)
+    function = FunctionType(code, _scope(stock), closure=entry.__closure__)
     functools.update_wrapper(function, stock)
     function.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
     return Method(stock, function, extend if continues else None)
+
+
+def _scope(function: FunctionType) -> dict[str, Any]:
+    """Its globals, and any variables that it takes from an enclosing function."""
+    enclosed = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if name != "__class__":
+            with contextlib.suppress(ValueError):  # not yet assigned
+                enclosed[name] = cell.cell_contents
+    return function.__globals__ | enclosed if enclosed else function.__globals__
 
 
 inline_only(drop_and_act)

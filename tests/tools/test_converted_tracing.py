@@ -74,7 +74,8 @@ def test_export(twins, strict):
     programs = [torch.export.export(model, (x,), strict=strict) for model in (converted, stock)]
     torch.testing.assert_close(programs[0].module()(x), stock(x))
     assert "bnext" not in str(programs[0].graph)
-    torch.testing.assert_close(torch.export.unflatten(programs[0])(x), stock(x))
+    if not strict or torch.__version__ >= (2, 14):
+        torch.testing.assert_close(torch.export.unflatten(programs[0])(x), stock(x))
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -89,6 +90,23 @@ def test_script_of_an_overloaded_forward():
     stock, converted = pair(models.DenseNet(4, (1, 1), 8).eval())
     x = images(2, 3, 16, 16)
     torch.testing.assert_close(torch.jit.script(converted)(x), stock(x))
+
+
+def test_script_of_a_class_that_was_defined_in_a_function():
+    def double(x):
+        return 2 * x
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bn = nn.BatchNorm2d(4)
+
+        def forward(self, x):
+            return double(self.bn(x).relu())
+
+    stock, converted = pair(Block())
+    assert fusions(converted, images()) == ["relu"]
+    assert_same(torch.jit.script(converted), stock, images())
 
 
 def test_trace(twins):

@@ -9,7 +9,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import bnext
 
-models = pytest.importorskip("torchvision.models")
+torchvision = pytest.importorskip("torchvision")
+models = torchvision.models
 
 
 def timm(name, **options):
@@ -66,6 +67,7 @@ FAMILIES = {
     "timm se-resnet": lambda: timm("seresnet50", **SMALL, drop_path_rate=0.5),
     "timm efficientnet": lambda: timm("test_efficientnet", drop_path_rate=0.5),
     "timm mobilenet_v3": lambda: timm("tf_mobilenetv3_small_075"),
+    "timm resnest": lambda: timm("resnest14d", channels=SMALL["channels"]),
     "timm regnet": lambda: timm("regnety_002"),
     "hugging face basic": lambda: hugging_face(layer_type="basic"),
     "hugging face bottleneck": lambda: hugging_face(layer_type="bottleneck", hidden_act="silu"),
@@ -123,6 +125,16 @@ def test_family(family, device):
 
     bnext.revert(converted)
     assert [type(m) for m in converted.modules()] == [type(m) for m in stock.modules()]
+
+
+def test_a_detection_backbone():
+    resnet = models.ResNet(
+        models.resnet.BasicBlock, [1] * 4, norm_layer=torchvision.ops.FrozenBatchNorm2d
+    )
+    stock, converted = pair(models._utils.IntermediateLayerGetter(resnet, {"layer2": "out"}))
+    x = images(2, 3, 16, 16)
+    assert bnext.explain(converted, x).fused_share == 1
+    assert_same(converted, stock, x)
 
 
 def test_checkpointed_densenet():

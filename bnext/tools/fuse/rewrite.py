@@ -170,9 +170,9 @@ class _Rewriter(Expressions):
             self.held = entry
             arms.append((self.block(body), self.held))
         joining = [arm for arm in arms if not (arm[0] and isinstance(arm[0][-1], _LEAVES))]
-        # If the arms end with different variables, keep one that is live, and new if possible.
+        # If the arms end with different variables, keep a live one: the old one if possible.
         ends = [held for _, held in joining if held in live_after(node)]
-        kept = next((held for held in ends if held != entry), ends[0] if ends else None)
+        kept = entry if entry in ends else next(iter(ends), None)
         for body, self.held in joining:
             body += [] if self.held == kept else self.release(node)
         (node.body, _), (node.orelse, _) = arms
