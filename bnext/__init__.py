@@ -2,6 +2,7 @@
 
 from .containers import BatchNormAct
 from .functional import BatchNormFunction, batch_norm
+from .instances import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from .modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from .tools.conversion import convert, revert
 from .tools.explanation import explain
@@ -16,6 +17,9 @@ __all__ = [
     "BatchNorm3d",
     "BatchNormAct",
     "BatchNormFunction",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "SyncBatchNorm",
     "batch_norm",
     "convert",

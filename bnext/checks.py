@@ -25,7 +25,9 @@ def check_mask(mask: Tensor, x: Tensor) -> None:
     _check_device("mask", mask, x)
 
 
-def _check_residual(residual: Tensor, x: Tensor) -> None:
+def check_residual(residual: Tensor, x: Tensor) -> None:
+    if not isinstance(residual, Tensor):
+        raise TypeError(f"residual is a {type(residual).__name__}, expected a tensor")
     sizes = zip(reversed(residual.shape), reversed(x.shape), strict=False)
     if residual.dim() > x.dim() or any(own != 1 and own != full for own, full in sizes):
         raise RuntimeError(
@@ -131,7 +133,7 @@ def checked(call: Call) -> Call:
     if call.bias is not None:
         _check_channel_vector("bias", call.bias, x)
     if call.residual is not None:
-        _check_residual(call.residual, x)
+        check_residual(call.residual, x)
     if call.mask is not None:
         check_mask(call.mask, x)
     for name in _VECTORS:

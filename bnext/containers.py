@@ -6,9 +6,10 @@ from torch.fx import Proxy
 
 from ._torch.modules import has_hooks
 from .activations import Activation, as_module, describe, zero_masked
+from .instances import InstanceNorm2d
 from .modules import BatchNorm2d, SyncBatchNorm
 
-_FUSING_FORWARDS = (BatchNorm2d.forward, SyncBatchNorm.forward)
+_FUSING_FORWARDS = (BatchNorm2d.forward, SyncBatchNorm.forward, InstanceNorm2d.forward)
 
 
 def add_residual(y: Tensor, residual: Tensor | None, mask: Tensor | None = None) -> Tensor:

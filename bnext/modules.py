@@ -110,8 +110,28 @@ def _exchange(
 _exchange_uncompiled = compiler.uncompiled(_exchange)
 
 
-class _Layer(_BatchNorm, LeafUnderFx):
-    """What bnext's layers share."""
+class LayerBase(LeafUnderFx):
+    """What bnext's batch-norm and instance-norm layers share."""
+
+    def reset_parameters(self: Any) -> None:
+        self.reset_running_stats()
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def _call_as_leaf(self, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get("input")
+        if not isinstance(x, Proxy):
+            return self._call_as_usual(*args, **kwargs)
+        args = tuple(portable(each) for each in args)
+        kwargs = {name: portable(each) for name, each in kwargs.items()}
+        tracer: Any = x.tracer
+        return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
+
+
+class _Layer(_BatchNorm, LayerBase):
+    """What bnext's batch-norm layers share."""
 
     def __init__(
         self,
@@ -129,12 +149,7 @@ class _Layer(_BatchNorm, LeafUnderFx):
         if not bias:  # torch 2.11 lacks the argument
             self.register_parameter("bias", None)
 
-    def reset_parameters(self) -> None:
-        self.reset_running_stats()
-        if self.weight is not None:
-            nn.init.ones_(self.weight)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
+    reset_parameters = LayerBase.reset_parameters
 
     def forward(
         self,
@@ -170,15 +185,6 @@ class _Layer(_BatchNorm, LeafUnderFx):
             counter.add_(1)
         self._check_input_dim(y)  # a second use of x would keep freezing from folding the layer
         return y
-
-    def _call_as_leaf(self, *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else kwargs.get("input")
-        if not isinstance(x, Proxy):
-            return self._call_as_usual(*args, **kwargs)
-        args = tuple(portable(each) for each in args)
-        kwargs = {name: portable(each) for name, each in kwargs.items()}
-        tracer: Any = x.tracer
-        return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
 
 
 class BatchNorm1d(_Layer, nn.BatchNorm1d):

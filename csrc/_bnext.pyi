@@ -81,6 +81,9 @@ def backward(saved: Saved, grad: Tensor, needs: Needs, /) -> tuple[Tensor, Tenso
     weight and bias are this rank's own.
     """
 
+def copy(source: Tensor, target: Tensor, /) -> None:
+    """`target.copy_(source)` without autograd, quicker between contiguous and channels-last."""
+
 def gate_bytes(like: Tensor, outer: int, channels: int, inner: int, /) -> int:
     """The length of `gates` for an input of these sizes, with the dtype and device of `like`."""
 

@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..containers import BatchNormAct
+from ..instances import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from ..modules import (
     SAVES_MEMORY,
     BatchNorm1d,
@@ -35,6 +37,9 @@ _OURS: dict[type, type] = {
     nn.BatchNorm1d: BatchNorm1d,
     nn.BatchNorm2d: BatchNorm2d,
     nn.BatchNorm3d: BatchNorm3d,
+    nn.InstanceNorm1d: InstanceNorm1d,
+    nn.InstanceNorm2d: InstanceNorm2d,
+    nn.InstanceNorm3d: InstanceNorm3d,
 }
 _STOCK: dict[type, type] = {ours: stock for stock, ours in _OURS.items()}
 _STOCK |= {SyncBatchNorm: nn.SyncBatchNorm, BatchNormAct: nn.Sequential}
@@ -48,7 +53,7 @@ def convert(
     sync: bool = False,
     process_group: Any = None,
 ) -> Model:
-    """Run the model's batch norms on bnext's kernels. Works in place and returns the model.
+    """Run the model's batch and instance norms on bnext's kernels, in place, and return the model.
 
     Every module, parameter, buffer and hook remains the object that it was. Without `sync`, every
     module keeps its class too, and a pickle of the model is a stock model.
@@ -108,8 +113,8 @@ def require_module(model: object) -> None:
 
 
 def is_layer(module: nn.Module) -> bool:
-    """Whether this is a batch norm of any kind, frozen ones included."""
-    return isinstance(module, _BatchNorm) or form_of(module) is not None
+    """Whether this is a batch norm of any kind, frozen ones included, or an instance norm."""
+    return isinstance(module, _BatchNorm | _InstanceNorm) or form_of(module) is not None
 
 
 def reason_to_leave(layer: nn.Module, sync: bool) -> str | None:
@@ -166,7 +171,7 @@ def _convert(module: nn.Module, fuse: bool, seen: dict[nn.Module, bool]) -> bool
 
 def save_memory_in(modules: Iterable[nn.Module], wanted: bool) -> None:
     for layer in modules:
-        if wanted and isinstance(layer, _BatchNorm):
+        if wanted and isinstance(layer, _BatchNorm | _InstanceNorm):
             vars(layer)[SAVES_MEMORY] = True
         else:
             vars(layer).pop(SAVES_MEMORY, None)

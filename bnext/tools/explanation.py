@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from tabulate import tabulate
 from torch import Tensor, nn
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .._torch.trees import map_tensors, tensors_in
 from ..call import Fusion
@@ -58,7 +59,7 @@ class _Run(NamedTuple):
 
 
 def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Explanation:
-    """A table of the model's batch norms: which run on bnext's kernels, or why not.
+    """A table of the model's batch and instance norms: which run on bnext's kernels, or why not.
 
     Given inputs, it runs the model on them four times, in its present mode. It then also tells what
     each layer was fused with, or why not, and how much is kept for backward. Buffers, inputs and
@@ -92,7 +93,8 @@ def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Ex
                 ending += f", or {kept[1] / 1e6:,.1f} MB with save_memory=True"
     table = tabulate(rows, ["layer", "kernel", "fused with", "note"], disable_numparse=True)
     ours = sum(row.kernel != "stock" for row in rows)
-    summary = f"{len(rows)} batch norms: {ours} on bnext's kernels{ending}"
+    kind = "norms" if any(isinstance(each, _InstanceNorm) for each in layers) else "batch norms"
+    summary = f"{len(rows)} {kind}: {ours} on bnext's kernels{ending}"
     explanation = Explanation(f"{table}\n\n{summary}" if rows else "The model has no batch norm.")
     explanation.rows, explanation.fused_share = rows, share
     explanation.kept_bytes, explanation.kept_bytes_saving_memory = kept

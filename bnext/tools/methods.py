@@ -11,9 +11,11 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .._torch.compiler import inline_only
 from .._torch.state import is_followed
+from ..instances import run_instance_layer
 from ..modules import run_layer
 from . import frozen
 from .binding import Method, Owner
@@ -25,6 +27,11 @@ from .patches import is_intact, own_method, route_of
 TIMM = "timm.layers.norm_act"
 STOCK_FORWARD = own_method(_BatchNorm, "forward")
 _ROUTE = route_of(STOCK_FORWARD)
+_INSTANCE_FORWARD = own_method(_InstanceNorm, "forward")
+_INSTANCE_HELPERS = {
+    name: own_method(_InstanceNorm, name)
+    for name in ("_apply_instance_norm", "_handle_no_batch_input")
+}
 
 
 def layer_method(layer: nn.Module, fuse: bool) -> Method | None:
@@ -34,6 +41,8 @@ def layer_method(layer: nn.Module, fuse: bool) -> Method | None:
         return None
     if forward is STOCK_FORWARD:
         return _stock_method()
+    if forward is _INSTANCE_FORWARD:
+        return _instance_method()
     if is_timm_layer(layer) and not isinstance(layer, nn.SyncBatchNorm):
         return _timm_method(forward, fuse)
     form = frozen.form_of(layer)
@@ -84,6 +93,22 @@ def _stock_method() -> Method:
 
     inline_only(extend)
     return _method("forward", STOCK_FORWARD, extend)
+
+
+@functools.cache
+def _instance_method() -> Method:
+    route = route_of(_INSTANCE_HELPERS["_apply_instance_norm"])
+
+    def extend(chain: Chain, layer: Any, input: Any) -> Any:
+        intact = type(chain.start(input).value) is Tensor and is_intact(route)
+        for name, helper in _INSTANCE_HELPERS.items():  # a subclass may have its own
+            intact = intact and getattr(type(layer), name) is helper and name not in layer.__dict__
+        if not intact:
+            return _INSTANCE_FORWARD(layer, chain.take(chain))
+        return chain.hold(layer, run_instance_layer)
+
+    inline_only(extend)
+    return _method("forward", _INSTANCE_FORWARD, extend)
 
 
 @functools.cache

@@ -89,27 +89,35 @@ Tensor Layout::elements(const Tensor& tensor) {
   if (shape_.elements() == 0 || has_order(tensor)) return tensor;
   if (!runs_on_cpu(tensor) || model_is_copy_) {
     const Tensor spare = model_.empty_like();
-    copy(tensor, spare);
+    copy_elements(tensor, spare);
     return spare;
   }
   // The CPU kernels can work in place, so the first copy becomes the first output.
   model_ = new_output();
   model_is_spare_ = model_is_copy_ = true;
-  copy(tensor, model_);
+  copy_elements(tensor, model_);
   return model_;
 }
 
-void Layout::copy(const Tensor& from, const Tensor& to) const {
+void copy_elements(const Tensor& from, const Tensor& to) {
   const bool to_planes = to.is_contiguous() && from.is_channels_last();
   if (to_planes || (from.is_contiguous() && to.is_channels_last())) {
     const int64_t batch = from.size(0), channels = from.size(1);
     const int64_t positions = from.elements() / batch / channels;
     const Shape shape =
         to_planes ? Shape{batch, positions, channels} : Shape{batch, channels, positions};
-    const Transposition problem{from.data(), to.data(), shape, dtype_};
+    const Transposition problem{from.data(), to.data(), shape, *from.dtype()};
     if (const Device device(from); device.is_quick_at(problem)) return device.run(problem);
   }
   to.object().attr("copy_")(from.object().attr("detach")());
+}
+
+void copy(py::handle from_object, py::handle to_object) {
+  const Tensor from = Tensor::read(from_object), to = Tensor::write(to_object);
+  require(from && to && from.rank() >= 2 && from.has_sizes_of(to) && from.dtype() &&
+              from.dtype() == to.dtype() && from.device() == to.device(),
+          "the tensors differ in shape, dtype or device");
+  if (from.elements() > 0) copy_elements(from, to);
 }
 
 Tensor Layout::mask(const Tensor& mask) const {

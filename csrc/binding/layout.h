@@ -26,7 +26,6 @@ class Layout {
 
  private:
   bool has_order(const Tensor& tensor) const;
-  void copy(const Tensor& from, const Tensor& to) const;
 
   Tensor model_;  // dense, in this order
   bool model_is_spare_ = false;
@@ -34,5 +33,11 @@ class Layout {
   Shape shape_;
   DType dtype_;
 };
+
+// The tensors have the same sizes, floating-point dtype and device, and at least one element.
+void copy_elements(const Tensor& from, const Tensor& to);
+
+// The same for Python, which checks all that.
+void copy(py::handle from, py::handle to);
 
 }  // namespace bnext

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "binding/call.h"
+#include "binding/layout.h"
 #include "binding/operators.h"
 #include "binding/planner.h"
 #include "cpu/backend.h"
@@ -51,6 +52,7 @@ PYBIND11_MODULE(BNEXT_MODULE, module) {
   module.def("statistics", &bnext::statistics);
   module.def("apply", &bnext::apply);
   module.def("backward", &bnext::backward);
+  module.def("copy", &bnext::copy);
   module.def("gate_bytes", &bnext::gate_bytes);
   module.def("instruction_sets", &cpu::instruction_sets);
   module.def("instruction_set", &cpu::instruction_set);

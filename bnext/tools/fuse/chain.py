@@ -17,10 +17,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 from ..._torch.compiler import inline_only
 from ..._torch.modules import is_called_plainly, plain_child
 from ..._torch.state import is_followed, is_profiling
+from ...instances import InstanceNorm2d
 from ...modules import BatchNorm2d, Synchronised
 from ..binding import Owner
 from ..known import (
@@ -37,7 +39,7 @@ from .bystanders import SETTINGS, is_bystander
 Normalize = Callable[[Any, Tensor, Activation | None, Tensor | None], Tensor]
 """Runs a layer: `normalize(layer, x, activation, residual)`."""
 
-OUR_FORWARDS = (BatchNorm2d.forward, Synchronised.forward)
+OUR_FORWARDS = (BatchNorm2d.forward, Synchronised.forward, InstanceNorm2d.forward)
 _PLAIN = (*SETTINGS, FunctionType, BuiltinFunctionType, tuple, list, dict, set, range)
 _VIEWS = ("dict_items", "dict_values", "odict_items", "odict_values")
 _ADD = torch.add if is_torchs(torch.add) else None
@@ -161,8 +163,13 @@ class Chain:
             and other.dtype == x.dtype
             and other.shape == x.shape
             and other.device == x.device
-            and (left is self or (other.stride() == x.stride() and _is_dense(x)))
+            and (left is self or (other.stride() == x.stride() and self.keeps_layout()))
         )
+
+    def keeps_layout(self) -> bool:
+        """Whether the layer's output has the strides of its input."""
+        x = self.value
+        return x.is_contiguous() if isinstance(self.layer, _InstanceNorm) else _is_dense(x)
 
     def hold(self, layer: Module, normalize: Normalize, gates_only: bool = False) -> "Chain":
         if self.layer is not None:
