@@ -15,10 +15,13 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Without a GPU, deselect its tests: thousands of skips would bury the ones that matter."""
+    on_gpu = {item for item in items if needs_gpu.mark in item.iter_markers()}
+    for item in on_gpu:
+        item.add_marker("gpu")
     if not torch.cuda.is_available():
-        on_gpu = {item for item in items if needs_gpu.mark in item.iter_markers()}
         config.hook.pytest_deselected(items=list(on_gpu))
         items[:] = [item for item in items if item not in on_gpu]
 

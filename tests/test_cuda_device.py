@@ -1,15 +1,18 @@
 """What only a real GPU can show: streams, graphs, repeatability, size and a whole network."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
 from backends import BACKENDS, needs_cuda_kernels, needs_gpu
-from cases import Case, build, check, run
+from cases import Case, build, check, native_call, run
 from oracle import assert_close
 from torch import nn
 
 import bnext
+from bnext.call import Saved
 
 pytestmark = [needs_gpu, needs_cuda_kernels]
 on_every_plan = pytest.mark.parametrize(
@@ -35,6 +38,8 @@ SANITIZED = [
     Case((5, 7, 1501), torch.float16, activation="silu", mask="lengths"),
     Case((67, 1001), torch.float64, **FUSED),
     Case((8, 16, 14, 14), torch.float32, training=False, misaligned=("x", "grad"), **FUSED),
+    Case((8, 16, 14, 14), torch.float16, training=False, activation="relu", needs=("x",)),
+    Case((8, 16, 14, 14), torch.bfloat16, parameter_dtype=torch.bfloat16),
 ]
 
 
@@ -59,6 +64,8 @@ def test_for_the_sanitizers(backend, case, threads):
     settings = {"threads": threads, "slots": 9, "persists": 1} if threads else {}
     backend.native.force_cuda_plan(backend.variant, **settings)
     check(backend, case)
+    call = native_call(build(case, "cuda"))
+    backend.native.apply(Saved(call, backend.native.statistics(call), None, None), False)
 
 
 @on_every_plan
@@ -167,3 +174,29 @@ def test_resnet_under_autocast_follows_stock(dtype):
     torch.testing.assert_close(actual[:5], expected[:5], rtol=0, atol=0.02)
     assert (actual - expected).abs().mean() < 0.04
     assert all(each.isfinite().all() for each in ours.state_dict().values())
+
+
+ON_SIXTEEN_SMS = """
+import sys, torch, torch.cuda.green_contexts, bnext
+x = torch.randn(32, 64, 56, 56, device="cuda").to(memory_format=torch.channels_last)
+layer = bnext.BatchNorm2d(64).cuda()
+bnext._native.kernels.force_cuda_plan("grid")
+expected = layer(x)  # the limits of the whole card are now cached
+torch.cuda.synchronize()
+context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+graph, stream = torch.cuda.CUDAGraph(), context.Stream()
+captured = sys.argv[1] == "captured"
+with torch.cuda.graph(graph, stream=stream) if captured else torch.cuda.stream(stream):
+    y = layer(x)
+if captured:
+    with torch.cuda.stream(stream):
+        graph.replay()
+stream.synchronize()
+torch.testing.assert_close(y, expected)
+"""
+
+
+@pytest.mark.parametrize("how", ["eager", "captured"])
+def test_a_grid_on_a_green_context(how):
+    """In a process of its own, because a grid that does not fit would wait for ever."""
+    subprocess.run([sys.executable, "-c", ON_SIXTEEN_SMS, how], check=True, timeout=30)
