@@ -1,6 +1,6 @@
 """Batch normalisation for PyTorch on fused CPU and CUDA kernels."""
 
-from .containers import BatchNormAct
+from .containers import BatchNormAct, BatchNormActPool
 from .functional import BatchNormFunction, batch_norm
 from .instances import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from .modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
@@ -16,6 +16,7 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "BatchNormAct",
+    "BatchNormActPool",
     "BatchNormFunction",
     "InstanceNorm1d",
     "InstanceNorm2d",

@@ -8,6 +8,7 @@ from ._torch.modules import has_hooks
 from .activations import Activation, as_module, describe, zero_masked
 from .instances import InstanceNorm2d
 from .modules import BatchNorm2d, SyncBatchNorm
+from .pools import describe_pool, run_pooled
 
 _FUSING_FORWARDS = (BatchNorm2d.forward, SyncBatchNorm.forward, InstanceNorm2d.forward)
 
@@ -73,3 +74,27 @@ class BatchNormAct(nn.Module):
             return bn(x, activation=activation, residual=residual, mask=mask)
         y = bn(x) if mask is None else bn(x, mask=mask)
         return zero_masked(act(add_residual(y, residual, mask)), mask)
+
+
+class BatchNormActPool(BatchNormAct):
+    """`pool(act(bn(x)))`, without the full-size output where the kernels have that pool."""
+
+    def __init__(self, bn: nn.Module, act: Activation, pool: nn.Module) -> None:
+        super().__init__(bn, act)
+        if not isinstance(pool, nn.Module):
+            raise TypeError(f"pool is {pool!r}, expected a module, such as nn.MaxPool2d(2)")
+        self.pool = pool
+
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        if not torch.jit.is_scripting():
+            return self._pooled_forward(input)
+        return self.pool(self.act(self.bn(input)))
+
+    def _pooled_forward(self, x: Tensor) -> Tensor:
+        bn, act, pool = self.bn, self.act, self.pool
+        if type(x) is Tensor and type(bn).forward is BatchNorm2d.forward:
+            activation, window = describe(act), describe_pool(pool)
+            watched = "forward" in bn.__dict__ or has_hooks(bn) or has_hooks(act) or has_hooks(pool)
+            if activation is not None and window is not None and not watched:
+                return run_pooled(bn, x, activation, window)
+        return pool(self._eager_forward(x, None, None))

@@ -32,6 +32,7 @@ def run_layer(
     residual: Tensor | None = None,
     mask: Tensor | None = None,
     gather: Gather | None = None,
+    run: Callable[[Call], Tensor] = run,
 ) -> Tensor:
     """The forward pass of any batch-norm layer, stock or not, on bnext's kernels."""
     layer._check_input_dim(x)

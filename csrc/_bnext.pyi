@@ -81,6 +81,21 @@ def backward(saved: Saved, grad: Tensor, needs: Needs, /) -> tuple[Tensor, Tenso
     weight and bias are this rank's own.
     """
 
+def backward_over(saved: Saved, grad: Tensor, needs: Needs, /) -> tuple[Tensor, ...]:
+    """`backward`, which may write the gradient of x over `grad`."""
+
+def pool(
+    call: Call, stats: Tensor, size: int, padding: int, y: Tensor, taps: Tensor | None, /
+) -> None:
+    """Fill y with a max-pool, of stride 2, over what `apply` would give.
+
+    x, y and the uint8 `taps` are all contiguous or all channels-last. `taps` gets each maximum's
+    place in its window. csrc/pool_problem.h lists the windows and the activations.
+    """
+
+def unpool(grad: Tensor, taps: Tensor, size: int, padding: int, full_grad: Tensor, /) -> None:
+    """Fill `full_grad` with the gradient of the pool's input."""
+
 def copy(source: Tensor, target: Tensor, /) -> None:
     """`target.copy_(source)` without autograd, quicker between contiguous and channels-last."""
 

@@ -398,7 +398,7 @@ def test_cuda_graph_capture():
 
 @pytest.mark.parametrize("saves", [False, True])
 def test_explain_counts_the_bytes_either_way(saves):
-    units = [(nn.Conv2d(C, C, 1), nn.BatchNorm2d(C), nn.ReLU()) for _ in range(3)]
+    units = [(nn.Conv2d(C, C, 1), nn.BatchNorm2d(C), nn.SiLU()) for _ in range(3)]
     model = nn.Sequential(*units[0], *units[1], nn.MaxPool2d(2), *units[2])
     x = images().detach()
     explanation = bnext.explain(bnext.convert(model, save_memory=saves), x)

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from ..containers import BatchNormAct
+from ..containers import BatchNormAct, BatchNormActPool
 from ..instances import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from ..modules import (
     SAVES_MEMORY,
@@ -43,6 +43,7 @@ _OURS: dict[type, type] = {
 }
 _STOCK: dict[type, type] = {ours: stock for stock, ours in _OURS.items()}
 _STOCK |= {SyncBatchNorm: nn.SyncBatchNorm, BatchNormAct: nn.Sequential}
+_STOCK[BatchNormActPool] = nn.Sequential
 
 
 def convert(

@@ -10,6 +10,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from .. import pools
 from .._torch.trees import map_tensors, tensors_in
 from ..call import Fusion
 from ..modules import SAVES_MEMORY, Synchronised, observers
@@ -53,9 +54,12 @@ class _Run(NamedTuple):
     adds: bool
     activation: str | None
     elements: int
+    pools: bool = False
 
     def __str__(self) -> str:
-        return " + ".join(filter(None, ["add" * self.adds, self.activation]))
+        return " + ".join(
+            filter(None, ["add" * self.adds, self.activation, "max_pool" * self.pools])
+        )
 
 
 def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Explanation:
@@ -109,11 +113,16 @@ def _observed() -> Iterator[dict[nn.Module, list[_Run]]]:
         activation = None if fusion.activation == "identity" else fusion.activation
         runs[layer].append(_Run(residual is not None, activation, x.numel()))
 
+    def observe_pool(layer: nn.Module) -> None:
+        runs[layer][-1] = runs[layer][-1]._replace(pools=True)
+
     observers.append(observe)
+    pools.observers.append(observe_pool)
     try:
         yield runs
     finally:
         observers.remove(observe)
+        pools.observers.remove(observe_pool)
 
 
 def _activated(runs: dict[nn.Module, list[_Run]]) -> int:
@@ -174,7 +183,7 @@ def _row(row: Row, runs: list[_Run], outputs: list[Value], all_runs: Any) -> Row
     notes = [
         _why_not_more(run, output, all_runs)
         for run, output in zip(runs, outputs, strict=False)
-        if not run.activation
+        if not (run.activation or run.pools)
     ]
     fused_with, note = (
         "; ".join(filter(None, dict.fromkeys(map(str, each)))) for each in (runs, notes)

@@ -11,6 +11,7 @@ from torch import nn
 from .._torch.compiler import inline_only
 from .._torch.modules import is_called_plainly
 from ..activations import FUNCTIONS, TABLE, describe
+from ..pools import Window, describe_pool, window_of
 from .binding import Owner
 from .patches import Route, is_intact, is_torchs, own_method, route_of
 
@@ -100,7 +101,7 @@ def module_meaning(module: nn.Module) -> Activation | None:
 
 
 def is_known_function(function: Any) -> bool:
-    return is_torchs(function) and function in _MEANINGS
+    return is_torchs(function) and (function in _MEANINGS or function is _MAX_POOL)
 
 
 def function_meaning(function: Any, args: tuple[Any, ...], kwargs: Any) -> Activation | None:
@@ -119,6 +120,23 @@ def function_meaning(function: Any, args: tuple[Any, ...], kwargs: Any) -> Activ
 
 
 _FUNCTION_TYPES = (type(F.relu), type(torch.relu))
+
+
+_MAX_POOL = F.max_pool2d if is_torchs(F.max_pool2d) else None
+_POOL_FORWARD = own_method(nn.MaxPool2d, "forward")
+_POOL_ROUTE = ((nn.MaxPool2d, "forward", _POOL_FORWARD), *route_of(_POOL_FORWARD))
+
+
+def pool_meaning(callee: Any, args: tuple[Any, ...], kwargs: Any) -> Window | None:
+    """The window of `callee(y, *args, **kwargs)`, if that is a max-pool which the kernels have."""
+    if not is_intact(_POOL_ROUTE):
+        return None
+    if callee is not _MAX_POOL:
+        return None if args or kwargs else describe_pool(callee)
+    try:
+        return window_of(*args, **kwargs)
+    except TypeError:  # the function itself will say what is wrong with its arguments
+        return None
 
 
 def has_own_forward(module: nn.Module) -> bool:

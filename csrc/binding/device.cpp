@@ -85,6 +85,7 @@ void Device::run(const Task& problem) const {
 
 template void Device::run(const Forward&) const;
 template void Device::run(const Backward&) const;
+template void Device::run(const Pooling&) const;
 template void Device::run(const Transposition&) const;
 
 }  // namespace bnext

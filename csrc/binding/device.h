@@ -18,7 +18,7 @@ class Device {
   // Whether its own transposition is quicker than torch's copy.
   bool is_quick_at(const Transposition& problem) const;
 
-  // Forward, Backward or Transposition.
+  // Forward, Backward, Pooling or Transposition.
   template <class Task>
   void run(const Task& problem) const;
 

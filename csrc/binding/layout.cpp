@@ -74,6 +74,12 @@ Tensor Layout::new_output() {
   return std::exchange(model_is_spare_, false) ? model_ : model_.empty_like();
 }
 
+void Layout::give_away(const Tensor& tensor) {
+  if (!runs_on_cpu(tensor) || model_is_copy_) return;
+  model_ = tensor;
+  model_is_spare_ = model_is_copy_ = true;
+}
+
 bool Layout::has_order(const Tensor& tensor) const {
   for (int axis = 0; axis < model_.rank(); ++axis) {
     if (model_.size(axis) != 1 && tensor.stride(axis) != model_.stride(axis)) return false;

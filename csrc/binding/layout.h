@@ -18,6 +18,10 @@ class Layout {
   // A new tensor of x's sizes in this order.
   Tensor new_output();
 
+  // Lets the first output take the memory of one of `elements`, where the kernels can work in
+  // place.
+  void give_away(const Tensor& tensor);
+
   // Each of these checks its argument against x and lets None through.
   Tensor elements(const Tensor& tensor);  // copies unless it is in this order
   Tensor mask(const Tensor& mask) const;  // as (outer, inner)

@@ -5,6 +5,7 @@
 #include "binding/layout.h"
 #include "binding/operators.h"
 #include "binding/planner.h"
+#include "binding/pooling.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 
@@ -38,7 +39,7 @@ py::tuple as_tuple(const Names& names) {
 }  // namespace
 
 PYBIND11_MODULE(BNEXT_MODULE, module) {
-  module.attr("INTERFACE") = 5;
+  module.attr("INTERFACE") = 6;
   module.attr("CALL") = as_tuple(call_fields);
   module.attr("SAVED") = as_tuple(saved_fields);
   module.attr("ACTIVATIONS") = as_tuple(activations());
@@ -52,6 +53,9 @@ PYBIND11_MODULE(BNEXT_MODULE, module) {
   module.def("statistics", &bnext::statistics);
   module.def("apply", &bnext::apply);
   module.def("backward", &bnext::backward);
+  module.def("backward_over", &bnext::backward_over);
+  module.def("pool", &bnext::pool);
+  module.def("unpool", &bnext::unpool);
   module.def("copy", &bnext::copy);
   module.def("gate_bytes", &bnext::gate_bytes);
   module.def("instruction_sets", &cpu::instruction_sets);

@@ -5,13 +5,13 @@
 #include "binding/layout.h"
 
 namespace bnext {
-namespace {
 
-// An event in torch's profiler, if that is running.
 Within profiled(const char* entry_point, Activation activation, bool adds) {
   if (!is_true(torch().is_profiling)) return Within({});
   return Within(torch().label(entry_point, activations()[int(activation.kind)], adds));
 }
+
+namespace {
 
 // What every entry point starts from. It keeps alive whatever the problem points to.
 struct Inputs {
@@ -167,7 +167,8 @@ py::tuple apply(py::handle saved_tuple, bool gated) {
   return py::make_tuple(outputs.y.object(), outputs.gates.object());
 }
 
-py::tuple backward(py::handle saved_tuple, py::handle grad_object, py::handle needs_tuple) {
+static py::tuple run_backward(py::handle saved_tuple, py::handle grad_object,
+                              py::handle needs_tuple, bool owns_grad) {
   Saved saved = Saved::of(saved_tuple);
   const Needs needs = Needs::of(needs_tuple);
   Call& call = saved.call;
@@ -185,6 +186,7 @@ py::tuple backward(py::handle saved_tuple, py::handle grad_object, py::handle ne
   Layout& layout = inputs.layout;
   const Tensor grad = has_x ? layout.elements(Tensor::read(grad_object)) : inputs.x;
   require(bool(grad), "the gradient is missing");
+  if (owns_grad) layout.give_away(grad);
   require((weight || !needs.weight) && (bias || !needs.bias), "a parameter is missing");
   require(!gates || (call.activation.is_clamp() && gates.has_type(dlpack::unsigned_integer, 8) &&
                      gates.has_sizes({inputs.gate_bytes()}) && gates.is_contiguous() &&
@@ -210,6 +212,14 @@ py::tuple backward(py::handle saved_tuple, py::handle grad_object, py::handle ne
                         needs.residual && residual_is_grad
                             ? py::reinterpret_borrow<py::object>(grad_object)
                             : grad_residual.object());
+}
+
+py::tuple backward(py::handle saved, py::handle grad, py::handle needs) {
+  return run_backward(saved, grad, needs, false);
+}
+
+py::tuple backward_over(py::handle saved, py::handle grad, py::handle needs) {
+  return run_backward(saved, grad, needs, true);
 }
 
 int64_t gate_bytes(py::handle like_object, int64_t outer, int64_t channels, int64_t inner) {

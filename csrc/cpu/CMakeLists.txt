@@ -11,7 +11,7 @@ endif()
 
 # Contraction is off so that backward recomputes the forward's values to the bit.
 function(add_instruction_set name)
-  add_library(bnext_cpu_${name} OBJECT kernels.cpp passes.cpp)
+  add_library(bnext_cpu_${name} OBJECT kernels.cpp passes.cpp pooling.cpp)
   target_compile_definitions(bnext_cpu_${name} PRIVATE BNEXT_TARGET=${name})
   target_compile_options(bnext_cpu_${name} PRIVATE -O2 -Wall -Wextra -ffp-contract=off
                                                    -fno-math-errno ${ARGN})

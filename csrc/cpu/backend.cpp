@@ -76,6 +76,10 @@ void run(const Backward& problem, int threads) {
   in_use.load()->build_for(problem.dtype).backward(problem, layout, std::max(threads, 1));
 }
 
+void run(const Pooling& problem, int threads) {
+  in_use.load()->build_for(problem.dtype).pooling(problem, std::max(threads, 1));
+}
+
 int64_t gate_bytes(const Shape& shape, DType dtype) {
   return make_layout(shape, dtype).gate_bytes() + spare_gate_bytes;
 }

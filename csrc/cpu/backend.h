@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "pool_problem.h"
 #include "problem.h"
 
 namespace bnext::cpu {
@@ -16,6 +17,7 @@ void run(const Backward& problem, int threads);
 
 // Of at least one element.
 void run(const Transposition& problem, int threads);
+void run(const Pooling& problem, int threads);
 
 int64_t gate_bytes(const Shape& shape, DType dtype);
 

@@ -2,6 +2,7 @@
 #include "cpu/backward.h"
 #include "cpu/build.h"
 #include "cpu/forward.h"
+#include "cpu/pooling.h"
 
 namespace bnext::BNEXT_TARGET {
 namespace {
@@ -31,6 +32,6 @@ void run_any_dtype(const Direction& problem, const cpu::Layout& layout, int thre
 
 }  // namespace
 
-extern const cpu::Build build{run_any_dtype<Forward>, run_any_dtype<Backward>};
+extern const cpu::Build build{run_any_dtype<Forward>, run_any_dtype<Backward>, run_pooling};
 
 }  // namespace bnext::BNEXT_TARGET

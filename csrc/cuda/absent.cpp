@@ -19,6 +19,7 @@ const Limits& require_kernels(int) { refuse(); }
 int64_t gate_bytes(const Shape&, DType, int) { refuse(); }
 void run(const Forward&, Context&) { refuse(); }
 void run(const Backward&, Context&) { refuse(); }
+void run(const Pooling&, Context&) { refuse(); }
 void run(const Transposition&, Context&) { refuse(); }
 
 }  // namespace bnext::cuda

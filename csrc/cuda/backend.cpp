@@ -5,6 +5,7 @@
 #include <cstring>
 #include <map>
 
+#include "cuda/pool_launch.h"
 #include "cuda/runtime.h"
 
 namespace bnext::cuda {
@@ -177,6 +178,24 @@ void run(const Transposition& problem, Context& context) {
   launch_kernel(
       with_dtype(problem.dtype, [](auto dtype) { return find_transposer<dtype.value>(); }),
       Tiles{problem, Divisor::of(across), Divisor::of(down)}, grid, context);
+}
+
+void run(const Pooling& problem, Context& context) {
+  if (problem.shape.elements() >> 31) throw std::invalid_argument("the pool's input is too large");
+  const int per_pack = pack_bytes / element_bytes(problem.dtype);
+  const bool packs = problem.dtype != DType::f64 && problem.depth % per_pack == 0 &&
+                     start_on_packs(problem.from, problem.to, problem.taps);
+  const int lanes = packs ? per_pack : 1;
+  const int64_t down = problem.backward ? problem.cells_down() : problem.pooled_height;
+  const int64_t across = problem.backward ? problem.cells_across() : problem.pooled_width;
+  const int64_t deep = problem.depth / lanes, items = problem.images * down * across * deep;
+  const PoolLaunch launch{problem,           uint32_t(items),
+                          Divisor::of(down), Divisor::of(across),
+                          Divisor::of(deep), Divisor::of(problem.shape.channels)};
+  const PoolKernel kernel = with_dtype(
+      problem.dtype, [&](auto dtype) { return find_pool_kernel<dtype.value>(problem, lanes); });
+  const Grid grid{uint32_t(divide_up(items, pool_threads)), pool_threads, 0, Schedule::block, 1};
+  launch_kernel(kernel, launch, grid, context);
 }
 
 void run(const Forward& problem, Context& context) { plan_and_execute(problem, context); }

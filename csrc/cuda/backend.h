@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cuda/plan.h"
+#include "pool_problem.h"
 #include "problem.h"
 
 namespace bnext::cuda {
@@ -41,5 +42,7 @@ void run(const Backward& problem, Context& context);
 // With a side shorter than this, a transposition's tiles are too empty to be worth it.
 inline constexpr int shortest_transposed = 16;
 void run(const Transposition& problem, Context& context);
+// Throws std::invalid_argument from 2^31 elements on.
+void run(const Pooling& problem, Context& context);
 
 }  // namespace bnext::cuda

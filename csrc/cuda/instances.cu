@@ -2,6 +2,7 @@
 #include "cuda/backward.cuh"
 #include "cuda/forward.cuh"
 #include "cuda/kernel.cuh"
+#include "cuda/pooling.cuh"
 #include "cuda/transpose.cuh"
 
 namespace bnext::cuda {
@@ -36,6 +37,7 @@ Transposer find_transposer() {
   return transpose<dtype>;
 }
 
+template PoolKernel find_pool_kernel<DType::BNEXT_DTYPE>(const Pooling&, int);
 template Transposer find_transposer<DType::BNEXT_DTYPE>();
 template Kernel<Forward> find_kernel<Forward, DType::BNEXT_DTYPE>(Variant, bool);
 template Kernel<Backward> find_kernel<Backward, DType::BNEXT_DTYPE>(Variant, bool);

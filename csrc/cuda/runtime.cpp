@@ -6,6 +6,8 @@
 #include <map>
 #include <set>
 
+#include "cuda/pool_launch.h"
+
 // The caches in this file rely on the GIL, which the binding holds throughout a CUDA call.
 namespace bnext::cuda {
 namespace {
@@ -158,6 +160,7 @@ template bool launch_kernel(Kernel<Forward>, const Arguments<Forward>&, const Gr
                             const Context&);
 template bool launch_kernel(Kernel<Backward>, const Arguments<Backward>&, const Grid&,
                             const Context&);
+template bool launch_kernel(PoolKernel, const PoolLaunch&, const Grid&, const Context&);
 template bool launch_kernel(Transposer, const Tiles&, const Grid&, const Context&);
 
 void copy_on_device(void* to, const void* from, int64_t bytes, const Context& context) {

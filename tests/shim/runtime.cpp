@@ -7,6 +7,7 @@
 
 #include "cpu/backend.h"
 #include "cuda/cards.h"
+#include "cuda/pool_launch.h"
 #include "fibres.h"
 
 namespace bnext::cuda {
@@ -40,6 +41,7 @@ void soil_mailboxes(const Arguments<Direction>& arguments) {
               (launch.exchange.parts + 1) * arguments.problem.shape.channels * 16);
 }
 void soil_mailboxes(const Tiles&) {}
+void soil_mailboxes(const PoolLaunch&) {}
 
 }  // namespace
 
@@ -51,8 +53,9 @@ const Limits& require_kernels(int) { return *card; }
 template <class Argument>
 bool launch_kernel(void (*kernel)(Argument), const Argument& argument, const Grid& grid,
                    const Context&) {
-  // A transposition's block is the same on every card, and larger than the miniature's.
-  if (!(std::is_same_v<Argument, Tiles> && card == &miniature) && !fits(grid))
+  // These kernels' blocks are the same on every card, and larger than the miniature's.
+  constexpr bool fixed = std::is_same_v<Argument, Tiles> || std::is_same_v<Argument, PoolLaunch>;
+  if (!(fixed && card == &miniature) && !fits(grid))
     throw std::logic_error("the plan does not fit the device");
   shim::Grid fibres{grid.blocks, grid.threads, grid.shared_bytes, shim::Scope::block, 1};
   if (grid.schedule == Schedule::cluster) {
@@ -77,6 +80,7 @@ template bool launch_kernel(Kernel<Forward>, const Arguments<Forward>&, const Gr
                             const Context&);
 template bool launch_kernel(Kernel<Backward>, const Arguments<Backward>&, const Grid&,
                             const Context&);
+template bool launch_kernel(PoolKernel, const PoolLaunch&, const Grid&, const Context&);
 template bool launch_kernel(Transposer, const Tiles&, const Grid&, const Context&);
 
 void copy_on_device(void* to, const void* from, int64_t bytes, const Context&) {
@@ -129,6 +133,7 @@ namespace bnext::cpu {
 
 void run(const Forward&, int) { absent(); }
 void run(const Backward&, int) { absent(); }
+void run(const Pooling&, int) { absent(); }
 void run(const Transposition&, int) { absent(); }
 int64_t gate_bytes(const Shape&, DType) { absent(); }
 std::vector<std::string> instruction_sets() { return {}; }

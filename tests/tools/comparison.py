@@ -59,14 +59,21 @@ def kernel_calls():
     """Yields a list that gets each forward kernel's (what it fused, elements, weight)."""
     calls, kernels = [], _native.kernels
 
-    def forward(call, *rest):
+    def note(call, *pool):
         activation = call.fusion.activation
         fused = ["add"] * (call.residual is not None) + [activation] * (activation != "identity")
-        calls.append((" + ".join(fused), call.x.numel(), call.weight))
+        calls.append((" + ".join([*fused, *pool]), call.x.numel(), call.weight))
+
+    def forward(call, *rest):
+        note(call)
         return kernels.forward(call, *rest)
 
+    def pool(call, *rest):
+        note(call, "max_pool")
+        return kernels.pool(call, *rest)
+
     with mock.patch.object(
-        _native, "kernels", SimpleNamespace(**vars(kernels) | {"forward": forward})
+        _native, "kernels", SimpleNamespace(**vars(kernels) | {"forward": forward, "pool": pool})
     ):
         yield calls
 

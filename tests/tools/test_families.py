@@ -107,7 +107,7 @@ def test_family(family, device):
                 stock(x)
             with kernel_calls() as calls:
                 converted(x)
-        fused = sum(size for what, size, _ in calls if what not in ("", "add"))
+        fused = sum(size for what, size, _ in calls if what not in ("", "add", "max_pool"))
         # After squeeze-and-excitation, the only batch norm in the sum is the shortcut's.
         assert fused >= counted.elements * (0.9 if family == "timm se-resnet" else 1) > 0
 

@@ -1,8 +1,8 @@
 """The value that flows through a converted block, and a batch norm that has yet to run on it.
 
-A layer waits until the chain knows what follows it. An addition or an activation joins its call;
-anything else makes it run alone first. Every decision is taken from the modules as they are at
-that moment, so a hook or a replaced child takes effect as it does in the stock model.
+A layer waits until the chain knows what follows it. An addition, an activation or a max-pool joins
+its call; anything else makes it run alone first. Every decision is taken from the modules as they
+are at that moment, so a hook or a replaced child takes effect as it does in the stock model.
 
 Each step takes its input as an argument, and returns the chain. The input is either an ordinary
 value, or the chain itself, which then stands for the value that it holds.
@@ -16,14 +16,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Module
+from torch.nn import MaxPool2d, Module
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from ..._torch.compiler import inline_only
 from ..._torch.modules import is_called_plainly, plain_child
 from ..._torch.state import is_followed, is_profiling
 from ...instances import InstanceNorm2d
-from ...modules import BatchNorm2d, Synchronised
+from ...modules import BatchNorm2d, Synchronised, run_layer
+from ...pools import run_pooled
+from ...routes.pooling import ACTIVATIONS as POOLED
 from ..binding import Owner
 from ..known import (
     IDENTITY,
@@ -32,6 +34,7 @@ from ..known import (
     allocates,
     function_meaning,
     module_meaning,
+    pool_meaning,
 )
 from ..patches import is_tensors_own, is_torchs
 from .bystanders import SETTINGS, is_bystander
@@ -56,6 +59,8 @@ class Chain:
         self.layer: Any = None
         self.normalize: Any = None
         self.residual: Any = None
+        self.activation: Activation | None = None
+        """One that has joined the waiting layer. Only a pool can still follow it."""
         self.gates_only = False
         """Whether the layer takes only those activations whose backward does not need its input."""
         self.is_hurried = not (is_dynamo_compiling() or is_profiling())
@@ -87,6 +92,8 @@ class Chain:
             return self.run(callee)
         if self.layer is not None and (meaning := module_meaning(callee)) and self.absorb(meaning):
             return self
+        if type(callee) is MaxPool2d and self.pool(callee, (), {}):
+            return self
         forward: Any = callee.forward
         if type(forward) is MethodType and (
             type(forward.__self__) is Owner or forward.__func__ in OUR_FORWARDS
@@ -105,7 +112,10 @@ class Chain:
         """Stands for `callee(value, *args, **kwargs)`."""
         self.start(value)
         if not isinstance(callee, Module):
-            if self.layer is not None and self.absorb(function_meaning(callee, args, kwargs)):
+            if self.layer is not None and (
+                self.absorb(function_meaning(callee, args, kwargs))
+                or self.pool(callee, args, kwargs)
+            ):
                 return self
         elif is_called_plainly(callee) and _is_converted(callee.forward):
             extend = self.way_into(callee, callee.forward)
@@ -142,7 +152,7 @@ class Chain:
 
     def add(self, left: Any, right: Any, function: Any) -> "Chain":
         """Stands for `function(left, right)`, a form of addition. Either may be the chain."""
-        if self.layer is not None and self.residual is None:
+        if self.layer is not None and self.residual is None and self.activation is None:
             other = right if left is self else left
             if function is operator.iadd:
                 adds = left is self and is_tensors_own("__iadd__")  # `other += y` edits `other`
@@ -181,15 +191,39 @@ class Chain:
         if activation is None:
             return False
         if activation[0] != IDENTITY[0]:
+            if self.activation is not None:
+                return False
             if self.gates_only and activation[0] not in ("relu", "relu6") and not self.is_private():
                 return False
-            self.finish(activation)
+            self.activation = activation
+            if not (activation[0] in POOLED and self.can_pool()):
+                self.finish()
         return True
 
-    def finish(self, activation: Activation | None = None) -> None:
+    def can_pool(self) -> bool:
+        """Whether a pool could join the layer that is waiting."""
+        return (
+            (self.normalize is run_layer or self.normalize is OUR_FORWARDS[0])
+            and self.residual is None
+            and self.value.dim() == 4
+            and not is_dynamo_compiling()
+        )
+
+    def pool(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Run the waiting layer together with `callee`, if that is a pool which can join it."""
+        if self.layer is None or not self.can_pool():
+            return False
+        if (window := pool_meaning(callee, args, kwargs)) is None:
+            return False
+        layer, activation = self.layer, self.activation
+        self.layer = self.activation = self.source = None
+        self.value = run_pooled(layer, self.value, activation, window)
+        return True
+
+    def finish(self) -> None:
         """Run the layer that is waiting."""
-        layer, residual = self.layer, self.residual
-        self.layer = self.residual = self.source = None
+        layer, activation, residual = self.layer, self.activation, self.residual
+        self.layer = self.activation = self.residual = self.source = None
         self.value = self.normalize(layer, self.value, activation, residual)
 
     def is_private(self) -> bool:
@@ -203,6 +237,7 @@ class Chain:
         return (
             self.layer is not None
             and self.residual is None
+            and self.activation is None
             and self.is_private()
             and is_bystander(callee, self.layer)
         )
