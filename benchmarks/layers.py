@@ -65,7 +65,7 @@ SUITES: dict[str, list] = {
     "sequences": [(32, 256, 400), (16, 512, 1000), (64, 80, 1501), (128, 768, 128), (8, 144, 4000)],
     "tiny": [(2, 8, 4, 4), (8, 16), (32, 128), (1, 64, 56, 56), (1, 256, 14, 14), (1, 512, 7, 7)],
 }
-ACTIVATIONS = "relu relu6 leaky_relu elu silu hardswish gelu sigmoid tanh".split()  # noqa: SIM905
+ACTIVATIONS = "relu relu6 leaky_relu elu silu hardswish gelu sigmoid tanh mish".split()  # noqa: SIM905
 FUSIONS = ["plain", "add", *ACTIVATIONS, *(f"add+{name}" for name in ACTIVATIONS)]
 # torch's name for each of our instruction sets, where it differs.
 ATEN_CAPABILITIES = {"baseline": "default", "neon": "default", "avx512_bf16": "avx512"}

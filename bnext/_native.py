@@ -13,7 +13,7 @@ from ._torch import memory, state
 from .call import Call, Saved
 from .layout import empty_output
 
-INTERFACE = 6
+INTERFACE = 7
 
 Refused = _bnext.Refused
 Unavailable = _bnext.Unavailable

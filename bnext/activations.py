@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .call import IDENTITY, Fusion
+from ._torch.modules import has_hooks
+from .call import IDENTITY, EagerFusion, Fusion
 
 if TYPE_CHECKING:
-    Activation = str | nn.Module | tuple[str, float] | None
+    Activation = str | nn.Module | tuple[str, float | Tensor] | EagerFusion | None
 else:
     Activation = Optional[str]  # noqa: UP045 (all that TorchScript can pass)
 
@@ -37,6 +38,7 @@ TABLE = (
     Row("gelu_tanh", nn.GELU, (F.gelu,), arguments={"approximate": "tanh"}),
     Row("sigmoid", nn.Sigmoid, (F.sigmoid, torch.sigmoid)),
     Row("tanh", nn.Tanh, (F.tanh, torch.tanh)),
+    Row("mish", nn.Mish, (F.mish,)),
 )
 ROWS = {row.name: row for row in TABLE}
 
@@ -60,7 +62,7 @@ _SETTINGS = {row.name: _settings(row) for row in TABLE}
 _BY_MODULE = {row.module: [each for each in TABLE if each.module is row.module] for row in TABLE}
 
 
-def describe(module: object) -> Fusion | None:
+def describe(module: object) -> Fusion | EagerFusion | None:
     """What an activation module computes, or None if the kernels lack it.
 
     The class must match exactly: a subclass may compute something else.
@@ -74,7 +76,30 @@ def describe(module: object) -> Fusion | None:
             if "forward" in state:
                 return None
             return Fusion(row.name, state[row.parameter]) if row.parameter else DEFAULTS[row.name]
-    return None
+    return describe_prelu(module) if type(module) is nn.PReLU else None
+
+
+def describe_prelu(module: nn.PReLU) -> EagerFusion | None:
+    # Pruning leaves a weight that is out of date until the module's hook has run.
+    if "forward" in module.__dict__ or ("weight" in module.__dict__ and has_hooks(module)):
+        return None
+    return EagerFusion("prelu", 1.0, False, module.weight)
+
+
+def stands_for_module(fusion: Any, x: Tensor) -> bool:
+    """Whether the fusion gives the dtype that its module would. Autocast casts PReLU's input."""
+    if type(fusion) is not EagerFusion or fusion.slope is None:
+        return True
+    dtype = _autocast_dtype(x)
+    if dtype is None:
+        return fusion.slope.dtype == x.dtype
+    return x.dtype == dtype and fusion.slope.dtype in (dtype, torch.float32)
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def _meaning(function: Callable[..., Tensor]) -> Callable[..., Fusion | None]:
@@ -103,7 +128,7 @@ FUNCTIONS = {function: _meaning(function) for row in TABLE for function in row.f
 """For each function, what it computes given its arguments after the input, or None."""
 
 
-def resolve(activation: Activation) -> Fusion:
+def resolve(activation: Activation) -> Fusion | EagerFusion:
     """What an `activation` argument stands for. A (name, parameter) pair is itself accepted."""
     if activation is None:
         return IDENTITY
@@ -112,20 +137,33 @@ def resolve(activation: Activation) -> Fusion:
             return DEFAULTS[activation]
     elif isinstance(activation, tuple):
         if len(activation) == 2 and activation[0] in DEFAULTS:
-            return activation if isinstance(activation, Fusion) else Fusion(*activation)
+            return activation if isinstance(activation, Fusion) else Fusion(*activation)  # type: ignore[arg-type]
+        if isinstance(activation, EagerFusion):
+            return activation
+        if len(activation) == 2 and activation[0] == "prelu" and isinstance(activation[1], Tensor):
+            return EagerFusion("prelu", 1.0, False, activation[1])
     elif (described := describe(activation)) is not None:
         return described
     raise ValueError(
         f"activation is {activation!r}, expected one of {', '.join(list(ROWS)[1:])}, "
-        "or an instance of the matching torch.nn module. Apply any other after the layer."
+        "or an instance of the matching torch.nn module or of nn.PReLU. "
+        "Apply any other after the layer."
     )
+
+
+def adding_last(activation: Activation) -> Fusion | EagerFusion:
+    """The activation, with the residual added after it."""
+    fusion = resolve(activation)
+    if fusion.activation == "identity":
+        return fusion
+    return EagerFusion(fusion.activation, fusion.parameter, True, *fusion[3:])  # type: ignore[arg-type]
 
 
 def portable(activation: Activation) -> Activation:
     """The activation in a form that a torch.fx graph can hold."""
     if isinstance(activation, nn.Module | Fusion):
-        name, parameter = resolve(activation)
-        return name, parameter
+        fusion: Any = resolve(activation)
+        return fusion.activation, fusion.slope if fusion.activation == "prelu" else fusion.parameter
     return activation
 
 
@@ -137,7 +175,13 @@ def as_module(activation: Activation) -> nn.Module:
 
 
 def activate(z: Tensor, activation: Activation) -> Tensor:
-    name, parameter = resolve(activation)
+    fusion: Any = resolve(activation)
+    if fusion.activation == "prelu":
+        slope = fusion.slope.to(z.dtype)
+        if _autocast_dtype(z) in (None, z.dtype):
+            return F.prelu(z, slope)
+        return torch.where(z > 0, z, z * slope.reshape([-1] + [1] * (z.dim() - 2)))
+    name, parameter = fusion
     row = ROWS[name]
     if not row.functions:
         return z
@@ -170,10 +214,12 @@ def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
     return x if mask is None else torch.where(mask.unsqueeze(1), x, 0.0)
 
 
+def add_residual(y: Tensor, residual: Tensor | None, mask: Tensor | None = None) -> Tensor:
+    return y if residual is None else zero_masked(y + residual, mask)
+
+
 def add_and_activate(
     z: Tensor, activation: Activation, residual: Tensor | None, mask: Tensor | None
 ) -> Tensor:
     """All that follows the normalisation."""
-    if residual is not None:
-        z = zero_masked(z + residual, mask)
-    return zero_masked(activate(z, activation), mask)
+    return zero_masked(activate(add_residual(z, residual, mask), activation), mask)

@@ -20,6 +20,16 @@ class Fusion(NamedTuple):
 IDENTITY = Fusion("identity", 1.0)
 
 
+class EagerFusion(NamedTuple):
+    """A Fusion with parts that only an eager call fuses. Any other route runs them separately."""
+
+    activation: str
+    parameter: float
+    adds_last: bool = False  # the residual comes after the activation
+    slope: Tensor | None = None  # prelu's: one, or one per channel
+    branches: tuple[tuple[Tensor, Tensor], ...] = ()  # inputs to normalise and add, with stats
+
+
 class Call(NamedTuple):
     x: Tensor
     weight: Tensor | None = None
@@ -33,7 +43,7 @@ class Call(NamedTuple):
     momentum: float | None = None  # None is the cumulative average
     eps: float = 0.0
     save_memory: bool = False  # let the output be dropped, and rebuilt for backward
-    fusion: Fusion = IDENTITY
+    fusion: Fusion | EagerFusion = IDENTITY
     gather: Callable[[Tensor], Tensor] | None = None  # joins the ranks of a synchronised layer
 
     @property

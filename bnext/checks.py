@@ -104,6 +104,22 @@ def _check_state(call: Call) -> None:
         raise TypeError("momentum is None, expected a float: only a module counts its batches")
 
 
+def check_fusion(call: Call) -> None:
+    """The slope and the residual, which may not be used until after the layer has run."""
+    x, slope = call.x, getattr(call.fusion, "slope", None)
+    _check_types(call)
+    if call.residual is not None:
+        check_residual(call.residual, x)
+    if slope is None or x.dim() < 2:
+        return
+    if slope.dim() > 1 or (slope.numel() != 1 and slope.numel() != x.size(1)):
+        raise RuntimeError(
+            f"the PReLU's weight has shape {list(slope.shape)}, expected [1] or [{x.size(1)}]: "
+            f"one value, or one per channel of an input of shape {list(x.shape)}"
+        )
+    _check_channel_vector("the PReLU's weight", slope.expand(x.size(1)), x)
+
+
 def checked(call: Call) -> Call:
     """Raise the error that a user should see, with the exception type that stock raises.
 

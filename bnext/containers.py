@@ -5,16 +5,19 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from ._torch.modules import has_hooks
-from .activations import Activation, as_module, describe, zero_masked
+from .activations import (
+    Activation,
+    add_residual,
+    as_module,
+    describe,
+    stands_for_module,
+    zero_masked,
+)
 from .instances import InstanceNorm2d
 from .modules import BatchNorm2d, SyncBatchNorm
 from .pools import describe_pool, run_pooled
 
 _FUSING_FORWARDS = (BatchNorm2d.forward, SyncBatchNorm.forward, InstanceNorm2d.forward)
-
-
-def add_residual(y: Tensor, residual: Tensor | None, mask: Tensor | None = None) -> Tensor:
-    return y if residual is None else zero_masked(y + residual, mask)
 
 
 class BatchNormAct(nn.Module):
@@ -70,7 +73,12 @@ class BatchNormAct(nn.Module):
                 return act(y)
             return x.tracer.create_proxy("call_function", zero_masked, (act(y), mask), {})
         activation = describe(act) if fuses else None
-        if activation is not None and not has_hooks(bn, pre_hooks=False) and not has_hooks(act):
+        if (
+            activation is not None
+            and stands_for_module(activation, x)
+            and not has_hooks(bn, pre_hooks=False)
+            and not has_hooks(act)
+        ):
             return bn(x, activation=activation, residual=residual, mask=mask)
         y = bn(x) if mask is None else bn(x, mask=mask)
         return zero_masked(act(add_residual(y, residual, mask)), mask)

@@ -1,5 +1,6 @@
 """The one choice of a route for each call. docs/compatibility.md has it as a table."""
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,17 +16,27 @@ from ._native import lacking
 from ._torch import state
 from ._torch.compiler import unguarded
 from ._torch.state import has_duals, is_observed
-from .activations import add_and_activate
-from .call import IDENTITY, Call, needs_grad, residual_fuses, values_per_channel
-from .checks import checked
-from .routes import formula, kernels, library, operators, primitives, standard
+from .activations import add_and_activate, add_residual
+from .call import (
+    IDENTITY,
+    Call,
+    EagerFusion,
+    Fusion,
+    needs_grad,
+    residual_fuses,
+    values_per_channel,
+)
+from .checks import check_fusion, checked
+from .routes import extras, formula, kernels, library, operators, primitives, standard
 
 Route = Callable[[Call], Tensor]
 
 
 def run(call: Call) -> Tensor:
     """Run one batch norm. The first branch is the eager path, where each 0.1 us counts."""
-    x, weight, bias, residual, mask, mean, variance, _, _, _, _, _, _, _ = call
+    x, weight, bias, residual, mask, mean, variance, _, _, _, _, _, fusion, _ = call
+    if type(fusion) is EagerFusion:
+        return _run_eager_fusion(call, fusion)
     plain = (
         (type(x) is Tensor or type(x) is Parameter)
         and (type(weight) is Parameter or weight is None or type(weight) is Tensor)
@@ -52,6 +63,33 @@ def run(call: Call) -> Tensor:
             return _through_torch(call)(call)
     call = checked(call)
     return _choose(call, plain)(call)
+
+
+def is_eager(call: Call) -> bool:
+    """Whether `run` would take its eager branch."""
+    if is_dynamo_compiling() or not _PLAIN.issuperset(map(type, call.tensors)) or call.x is None:
+        return False
+    x = call.x
+    return (x.is_cpu or x.is_cuda) and not is_observed() and not (lacking and x.device in lacking)
+
+
+_PLAIN = frozenset((Tensor, Parameter, type(None)))
+
+
+def _run_eager_fusion(call: Call, fusion: EagerFusion) -> Tensor:
+    slope, residual = fusion.slope, call.residual
+    fuses = is_eager(call) and type(slope) in _PLAIN and call.x.dim() >= 2
+    if fuses and (slope is None or slope.shape in ((), (1,), (call.x.size(1),))):
+        with contextlib.suppress(_native.Refused, _native.Unavailable):
+            return extras.run(call)
+    if not torch.jit.is_tracing():  # sizes are tensors then, and comparing them would warn
+        check_fusion(call)
+    before, after = (None, residual) if fusion.adds_last else (residual, None)
+    fused = Fusion(fusion.activation, fusion.parameter) if slope is None else IDENTITY
+    y = run(call._replace(residual=before, fusion=fused))
+    if slope is not None:
+        y = add_and_activate(y, fusion, None, call.mask)
+    return add_residual(y, after, call.mask)
 
 
 def _choose(call: Call, plain: bool) -> Route:

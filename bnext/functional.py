@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from . import dispatch
-from .activations import Activation, portable, resolve
+from .activations import Activation, adding_last, portable, resolve
 from .call import Call
 from .routes import kernels, standard
 
@@ -25,23 +25,26 @@ def batch_norm(
     activation: Activation = None,
     residual: Tensor | None = None,
     mask: Tensor | None = None,
+    add_last: bool = False,
 ) -> Tensor:
     """`activation(torch.nn.functional.batch_norm(input, ...) + residual)`, in one kernel.
 
-    activation: one of relu, relu6, leaky_relu, elu, silu, hardswish, gelu, sigmoid and tanh, by
-        name or as an instance of the matching torch module.
-    residual: added before the activation.
+    activation: one of relu, relu6, leaky_relu, elu, silu, hardswish, gelu, sigmoid, tanh and mish,
+        by name or as an instance of the matching torch module; or an nn.PReLU.
+    residual: added before the activation, or with `add_last` after it.
     mask: bool, the input's shape without the channel axis. Positions where it is False count in no
         statistic, and get zero output and zero gradient.
     """
     if type(input) is not Tensor and isinstance(input, Proxy):
         arguments = input, running_mean, running_var, weight, bias, training, momentum, eps
-        options = {"activation": portable(activation), "residual": residual, "mask": mask}
+        options: Any = {"activation": portable(activation), "residual": residual, "mask": mask}
+        options["add_last"] = add_last
         return input.tracer.create_proxy("call_function", batch_norm, arguments, options)
+    fusion = adding_last(activation) if add_last else resolve(activation)
     return dispatch.run(
         Call(
             input, weight, bias, residual, mask, running_mean, running_var, None,
-            training, momentum, eps, False, resolve(activation), None,
+            training, momentum, eps, False, fusion, None,
         )
     )  # fmt: skip
 

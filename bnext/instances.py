@@ -11,7 +11,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from . import _native, dispatch
 from ._torch import state
 from .activations import Activation, add_and_activate, resolve
-from .call import IDENTITY, Call, residual_fuses
+from .call import IDENTITY, Call, EagerFusion, residual_fuses
 from .checks import check_mask, check_residual
 from .functional import batch_norm
 from .modules import SAVES_MEMORY, LayerBase, observers
@@ -39,7 +39,10 @@ def run_instance_layer(
         layer._check_input_dim(x)
         batched = x.dim() != layer._get_no_batch_dim()
         call = _call(layer, x if batched else x.unsqueeze(0), residual, fusion)
-        if call.x.shape[1] == layer.num_features and (y := _run(call)) is not None:
+        slope = getattr(fusion, "slope", None)
+        # PReLU takes axis 1 for the channels, even without a batch axis.
+        fits = slope is None or slope.shape in ((), (1,), x.shape[1:2] if batched else ())
+        if fits and call.x.shape[1] == layer.num_features and (y := _run(call)) is not None:
             for observe in observers:
                 observe(layer, x, fusion, residual)
             return y if batched else y.squeeze(0)
@@ -81,7 +84,8 @@ def _run(call: Call) -> Tensor | None:
         return None
     if x.numel() == 0:  # stock would raise, or make the running statistics NaN
         return dispatch.run(call)
-    if not residual_fuses(call):
+    has_slope = type(call.fusion) is EagerFusion and call.batch_stats
+    if not residual_fuses(call) or (has_slope and call.running_mean is not None):
         z = _run(call._replace(residual=None, fusion=IDENTITY))
         return z if z is None else add_and_activate(z, call.fusion, residual, None)
     if state.is_observed():
@@ -91,6 +95,9 @@ def _run(call: Call) -> Tensor | None:
         if not (x.is_contiguous() and (residual is None or residual.is_contiguous())):
             residual = residual if residual is None else instances.contiguous(residual)
             call = call._replace(x=instances.contiguous(x), residual=residual)
+        if has_slope:
+            flat = instances.flatten(call)._replace(save_memory=call.save_memory)
+            return dispatch.run(flat).view(x.shape)
         return instances.run(call) if call.batch_stats else dispatch.run(call)
     except _native.Unavailable as reason:
         _native.give_up(x.device, reason)

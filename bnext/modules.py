@@ -12,8 +12,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ._torch import compiler, state
 from ._torch.modules import LeafUnderFx
-from .activations import Activation, portable, resolve
-from .call import IDENTITY, Call, Fusion, new, values_per_channel
+from .activations import Activation, adding_last, portable, resolve
+from .call import IDENTITY, Call, EagerFusion, Fusion, new, values_per_channel
 from .dispatch import run
 from .routes import standard
 from .sync import Gather, PollingGather, count_ranks
@@ -21,7 +21,7 @@ from .sync import Gather, PollingGather, count_ranks
 SAVES_MEMORY = "_bnext_saves_memory"
 """The attribute that `convert(save_memory=True)` gives a layer."""
 
-observers: list[Callable[[Any, Tensor, Fusion, Tensor | None], None]] = []
+observers: list[Callable[[Any, Tensor, Fusion | EagerFusion, Tensor | None], None]] = []
 """Each is told of every layer that runs, with its input, activation and residual."""
 
 
@@ -95,7 +95,13 @@ def _exchange(
     needs_backward = recorded and (
         x.requires_grad
         or any(
-            each is not None and each.requires_grad for each in (layer.weight, layer.bias, residual)
+            each is not None and each.requires_grad
+            for each in (
+                layer.weight,
+                layer.bias,
+                residual,
+                getattr(resolve(activation), "slope", None),
+            )
         )
     )
     gather = PollingGather(group, ranks, needs_backward) if x.is_cpu else Gather(group, ranks)
@@ -158,14 +164,22 @@ class _Layer(_BatchNorm, LayerBase):
         activation: Activation = None,
         residual: Tensor | None = None,
         mask: Tensor | None = None,
+        add_last: bool = False,
     ) -> Tensor:
         """`activation(bn(input) + residual)`. `bnext.batch_norm` describes the arguments."""
         if is_scripting():
-            return self._scripted_forward(input, activation, residual, mask)  # type: ignore[arg-type]
+            return self._scripted_forward(input, activation, residual, mask, add_last)  # type: ignore[arg-type]
+        if add_last:
+            activation = adding_last(activation)
         return run_layer(self, input, activation, residual, mask)
 
     def _scripted_forward(
-        self, x: Tensor, activation: str | None, residual: Tensor | None, mask: Tensor | None
+        self,
+        x: Tensor,
+        activation: str | None,
+        residual: Tensor | None,
+        mask: Tensor | None,
+        add_last: bool,
     ) -> Tensor:
         tracks = not self.training or self.track_running_stats
         mean = self.running_mean if tracks else None
@@ -180,7 +194,7 @@ class _Layer(_BatchNorm, LayerBase):
             share = 1 / (float(counter) + 1)
         y = standard.scripted(
             x, mean, variance, self.weight, self.bias, self.training or mean is None,
-            share, self.eps, activation, residual, mask,
+            share, self.eps, activation, residual, mask, add_last,
         )  # fmt: skip
         if counts and counter is not None:
             counter.add_(1)
@@ -235,11 +249,14 @@ class Synchronised(_Layer):
         activation: Activation = None,
         residual: Tensor | None = None,
         mask: Tensor | None = None,
+        add_last: bool = False,
     ) -> Tensor:
         if is_scripting():
             if self.training:
                 raise RuntimeError("a scripted SyncBatchNorm cannot synchronise: call eval() first")
-            return self._scripted_forward(input, activation, residual, mask)  # type: ignore[arg-type]
+            return self._scripted_forward(input, activation, residual, mask, add_last)  # type: ignore[arg-type]
+        if add_last:
+            activation = adding_last(activation)
         return run_synchronised(self, self.process_group, input, activation, residual, mask)
 
 

@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-from bnext.call import Call, Needs, Saved
+from bnext.call import Call, Saved
 
 INTERFACE: int
 """Changes whenever this file does, so that a stale build is noticed at import."""
@@ -15,7 +15,7 @@ SAVED: tuple[str, ...]
 """The fields of `Call` and `Saved`, in the order in which C++ reads them."""
 
 ACTIVATIONS: tuple[str, ...]
-"""The names that a `Fusion` may have."""
+"""The names that a `Fusion` may have, and "prelu", which needs an `EagerFusion`."""
 
 STATS: tuple[str, ...]
 """The rows of `stats`: mean_hi, scale, shift, mean_lo, inv_std, count.
@@ -59,6 +59,9 @@ def forward(
     float32. `gates` is None unless `gated`, which is for relu and relu6: it holds each element's
     slope as one bit, in an order that depends on y's strides and that only `backward` knows.
 
+    An `EagerFusion`'s slope has one value per channel. Its branches go with relu, relu6 or no
+    activation, and with the residual they number `most_addends` at most.
+
     y has `strides`, which must be dense, or without them stock's.
 
     gather(local) takes this rank's (fields, C) partial and returns every rank's, (ranks, fields,
@@ -71,7 +74,7 @@ def statistics(call: Call, /) -> Tensor:
 def apply(saved: Saved, gated: bool, /) -> tuple[Tensor, Tensor | None]:
     """`forward`'s map alone: (y, gates) from `stats`, with the bits that `forward` gave."""
 
-def backward(saved: Saved, grad: Tensor, needs: Needs, /) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def backward(saved: Saved, grad: Tensor, needs: tuple[bool, ...], /) -> tuple[Tensor, ...]:
     """Return the gradients of (x, weight, bias, residual), None for those not needed.
 
     The values of weight and bias are not read: they give their gradients' dtype. Only an
@@ -79,6 +82,9 @@ def backward(saved: Saved, grad: Tensor, needs: Needs, /) -> tuple[Tensor, Tenso
     weight's gradient needs it. With no activation and no mask, the residual's gradient is `grad`
     itself. gather is called exactly once with batch_stats, whatever is needed; the gradients of
     weight and bias are this rank's own.
+
+    With a slope, `needs` and the result have a fifth item, in the dtype of `stats`. The fusion has
+    no branches, and does not add last: neither changes what backward does for one layer.
     """
 
 def backward_over(saved: Saved, grad: Tensor, needs: Needs, /) -> tuple[Tensor, ...]:
@@ -98,6 +104,9 @@ def unpool(grad: Tensor, taps: Tensor, size: int, padding: int, full_grad: Tenso
 
 def copy(source: Tensor, target: Tensor, /) -> None:
     """`target.copy_(source)` without autograd, quicker between contiguous and channels-last."""
+
+def most_addends(like: Tensor, /) -> int:
+    """How many branches and residuals one map can add to its input, on the device of `like`."""
 
 def gate_bytes(like: Tensor, outer: int, channels: int, inner: int, /) -> int:
     """The length of `gates` for an input of these sizes, with the dtype and device of `like`."""

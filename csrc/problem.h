@@ -87,6 +87,14 @@ struct Problem {
   const void* own_partial;  // in Stage::apply: this rank's, for the parameters' gradients
 };
 
+// A further input, which is normalised with statistics taken earlier and added before the
+// activation. `x` is null where there is none.
+struct Branch {
+  const void* x;
+  const void* stats;
+};
+inline constexpr int most_branches = 2;
+
 struct Forward : Problem {
   void* y;                     // null for the statistics alone
   ChannelVector weight, bias;  // 1 and 0 where absent
@@ -95,6 +103,9 @@ struct Forward : Problem {
   int64_t* counter;  // optional: batches seen
   bool cumulative;   // momentum is 1 / (*counter + 1)
   double momentum, eps;
+  ChannelVector negative_slope;    // prelu's
+  bool adds_last;                  // the residual is added after the activation
+  Branch branches[most_branches];  // with no activation or a clamp, and without adds_last
 
   constexpr bool reduces() const { return batch_stats && stage != Stage::apply; }
   constexpr bool maps() const { return stage != Stage::reduce && y; }
@@ -112,9 +123,11 @@ struct Backward : Problem {
   void* grad_x;
   void* grad_residual;
   ChannelVector grad_weight, grad_bias;
+  // prelu's. The gradient is written when the sums are taken: it is not among the partials.
+  ChannelVector negative_slope, grad_slope;
 
   constexpr bool needs_sums() const {
-    return grad_weight.data || grad_bias.data || (batch_stats && grad_x);
+    return grad_weight.data || grad_bias.data || grad_slope.data || (batch_stats && grad_x);
   }
   constexpr bool reduces() const {
     return stage == Stage::whole ? needs_sums() : stage == Stage::reduce;

@@ -30,6 +30,7 @@ ACTIVATIONS = {
     "gelu": ("gelu", nn.GELU(), ()),
     "sigmoid": ("sigmoid", nn.Sigmoid(), ()),
     "tanh": ("tanh", nn.Tanh(), ()),
+    "mish": ("mish", nn.Mish(), ()),
     "LeakyReLU(0.3)": (nn.LeakyReLU(0.3), nn.LeakyReLU(0.3), (0,)),
     "ELU(0.7)": (nn.ELU(0.7), nn.ELU(0.7), (0,)),
     "GELU(tanh)": (nn.GELU("tanh"), nn.GELU("tanh"), ()),

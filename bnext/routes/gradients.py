@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .._torch import state
-from ..activations import activate
+from ..activations import activate, zero_masked
 from ..call import IDENTITY, Gradients, Needs, Saved
-from ..moments import widen
+from ..moments import along_channels, other_axes, widen
 from . import library, primitives
 
 
@@ -22,17 +22,32 @@ def backward(saved: Saved, grad: Tensor, needs: Needs) -> Gradients:
     return primitives.backward(saved, grad, needs)
 
 
+def through_prelu(
+    saved: Saved, slope: Tensor, grad: Tensor, needs: Needs
+) -> tuple[Gradients, Tensor]:
+    """`backward`, and the gradient of each channel's slope."""
+    z, g = _activation_input(saved), widen(zero_masked(grad, saved.call.mask))
+    by_slope = torch.where(z > 0, 0, g * z).sum(other_axes(z))
+    g = torch.where(z > 0, g, g * along_channels(slope.reshape(-1), z)).to(grad.dtype)
+    saved = saved._replace(call=saved.call._replace(residual=None, fusion=IDENTITY))
+    return backward(saved, g, needs), by_slope
+
+
+def _activation_input(saved: Saved) -> Tensor:
+    """With the bits that the forward pass had."""
+    call = saved.call
+    residual = None if call.residual is None else widen(call.residual)
+    wide = call._replace(x=widen(call.x), residual=residual, fusion=IDENTITY)
+    if wide.x.dtype != call.x.dtype:
+        weight, bias = (each if each is None else widen(each) for each in (call.weight, call.bias))
+        wide = wide._replace(weight=weight, bias=bias)
+    return primitives.forward(wide, saved.stats)
+
+
 def _through_activation(saved: Saved, grad: Tensor) -> Tensor:
-    """Torch differentiates it, at an input that has the bits which the forward pass had."""
-    call, create_graph = saved.call, torch.is_grad_enabled()
+    """Torch differentiates it."""
+    create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        residual = None if call.residual is None else widen(call.residual)
-        wide = call._replace(x=widen(call.x), residual=residual, fusion=IDENTITY)
-        if wide.x.dtype != call.x.dtype:
-            weight, bias = (
-                each if each is None else widen(each) for each in (call.weight, call.bias)
-            )
-            wide = wide._replace(weight=weight, bias=bias)
-        z = primitives.forward(wide, saved.stats)
-        y = activate(z, call.fusion)
+        z = _activation_input(saved)
+        y = activate(z, saved.call.fusion)
     return torch.autograd.grad(y, z, widen(grad), create_graph=create_graph)[0].to(grad.dtype)

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from .. import _native
 from .._torch.compiler import inline_only
 from .._torch.state import has_storage, is_observed, keeps_graph
-from ..call import Call, Saved, differentiable, needs_grad, new
+from ..call import Call, EagerFusion, Saved, differentiable, needs_grad, new
 from ..saving import outputs, sweep
 from . import gradients, kernels
 
@@ -53,7 +53,9 @@ def _repeated(vector: Tensor | None, samples: int) -> Tensor | None:
 def flatten(call: Call) -> Call:
     """The same as a batch norm, in which each sample has its own copy of the buffers."""
     x, residual = call.x, call.residual
-    samples = x.shape[0]
+    samples, fusion = x.shape[0], call.fusion
+    if type(fusion) is EagerFusion and fusion.slope is not None and fusion.slope.numel() > 1:
+        fusion = fusion._replace(slope=_repeated(fusion.slope, samples))
     return Call(
         _flat(x),
         _repeated(call.weight, samples),
@@ -64,7 +66,7 @@ def flatten(call: Call) -> Call:
         batch_stats=True,
         momentum=call.momentum,
         eps=call.eps,
-        fusion=call.fusion,
+        fusion=fusion,
     )
 
 

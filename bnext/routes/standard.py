@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..activations import add_and_activate
+from ..activations import add_and_activate, add_residual
 from ..call import Call, needs_grad
 from ..checks import check_mask
 from ..layout import is_channels_last, resembles_channels_last
@@ -93,14 +93,16 @@ def scripted(
     activation: str | None = None,
     residual: Tensor | None = None,
     mask: Tensor | None = None,
+    add_last: bool = False,
 ) -> Tensor:
     """What TorchScript compiles for `bnext.batch_norm`. A mask packs the valid positions."""
     x, mean, variance = input, running_mean, running_var
+    before, after = None if add_last else residual, residual if add_last else None
     if mask is None:
         z = _normalize(x, mean, variance, weight, bias, training, momentum, eps)
         if z.requires_grad and z.is_cpu:
             z = z.as_strided(z.size(), z.stride())  # for the reason in `run`
-        return add_and_activate(z, activation, residual, None)
+        return add_residual(add_and_activate(z, activation, before, None), after)
     check_mask(mask, x)
     rows = x.movedim(1, -1)[mask]
     if training and rows.size(0) == 1:  # it is its own mean, and the operator would refuse it
@@ -109,4 +111,4 @@ def scripted(
         rows = _normalize(rows, mean, variance, weight, bias, training, momentum, eps)
     z = torch.zeros_like(x)
     z.movedim(1, -1).index_put_([mask], rows)
-    return add_and_activate(z, activation, residual, mask)
+    return add_residual(add_and_activate(z, activation, before, mask), after, mask)

@@ -12,7 +12,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .. import pools
 from .._torch.trees import map_tensors, tensors_in
-from ..call import Fusion
+from ..call import EagerFusion, Fusion
 from ..modules import SAVES_MEMORY, Synchronised, observers
 from ..saving.footprint import kept_bytes
 from .binding import bound_methods
@@ -54,12 +54,13 @@ class _Run(NamedTuple):
     adds: bool
     activation: str | None
     elements: int
+    adds_last: bool
     pools: bool = False
 
     def __str__(self) -> str:
-        return " + ".join(
-            filter(None, ["add" * self.adds, self.activation, "max_pool" * self.pools])
-        )
+        steps = ["add" * self.adds, self.activation]
+        steps = steps[::-1] if self.adds_last else steps
+        return " + ".join(filter(None, [*steps, "max_pool" * self.pools]))
 
 
 def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Explanation:
@@ -109,9 +110,12 @@ def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Ex
 def _observed() -> Iterator[dict[nn.Module, list[_Run]]]:
     runs: dict[nn.Module, list[_Run]] = defaultdict(list)
 
-    def observe(layer: nn.Module, x: Tensor, fusion: Fusion, residual: Tensor | None) -> None:
+    def observe(
+        layer: nn.Module, x: Tensor, fusion: Fusion | EagerFusion, residual: Tensor | None
+    ) -> None:
         activation = None if fusion.activation == "identity" else fusion.activation
-        runs[layer].append(_Run(residual is not None, activation, x.numel()))
+        adds_last = getattr(fusion, "adds_last", False)
+        runs[layer].append(_Run(residual is not None, activation, x.numel(), adds_last))
 
     def observe_pool(layer: nn.Module) -> None:
         runs[layer][-1] = runs[layer][-1]._replace(pools=True)

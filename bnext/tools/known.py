@@ -10,12 +10,13 @@ from torch import nn
 
 from .._torch.compiler import inline_only
 from .._torch.modules import is_called_plainly
-from ..activations import FUNCTIONS, TABLE, describe
+from ..activations import FUNCTIONS, TABLE, describe, describe_prelu
+from ..call import EagerFusion
 from ..pools import Window, describe_pool, window_of
 from .binding import Owner
 from .patches import Route, is_intact, is_torchs, own_method, route_of
 
-Activation = tuple[str, float]
+Activation = tuple[str, float] | EagerFusion
 IDENTITY: Activation = ("identity", 1.0)
 
 # Their output is a new tensor, which nobody else holds yet.
@@ -68,6 +69,8 @@ _LIBRARY_CLASSES: dict[tuple[str, str], Callable[[Any], Activation | None]] = {
     ("timm.layers.drop", "DropBlock2d"): _idle("drop_prob"),
     ("timm.layers.activations", "GELU"): _always("gelu"),
     ("timm.layers.activations", "GELUTanh"): _always("gelu_tanh"),
+    ("timm.layers.activations", "Mish"): _always("mish"),
+    ("timm.layers.activations", "PReLU"): describe_prelu,
     ("timm.layers.activations", "Sigmoid"): _always("sigmoid"),
     ("timm.layers.activations", "Swish"): _always("silu"),
     ("timm.layers.activations", "Tanh"): _always("tanh"),
@@ -76,7 +79,7 @@ _LIBRARY_CLASSES: dict[tuple[str, str], Callable[[Any], Activation | None]] = {
         lambda module: function_meaning(module.act, (), {})
     ),
 }
-_TORCH_CLASSES = {row.module for row in TABLE}
+_TORCH_CLASSES: set[type] = {nn.PReLU, *(row.module for row in TABLE)}
 _classes: dict[type, tuple[Callable[[Any], Activation | None], Route]] = {}
 
 

@@ -41,8 +41,14 @@ class Items {
   int next_ = 0;
 };
 
+bool has_length(py::handle tuple, int length) {
+  return PyTuple_Check(tuple.ptr()) && PyTuple_GET_SIZE(tuple.ptr()) == length;
+}
+
+constexpr int fusion_fields = 2, eager_fusion_fields = 5;
+
 Activation activation_of(py::handle fusion) {
-  Items items(fusion, 2);
+  Items items(fusion, has_length(fusion, fusion_fields) ? fusion_fields : eager_fusion_fields);
   PyObject* const name = items.object().ptr();
   require(PyUnicode_Check(name), "the activation is not a name");
   for (size_t kind = 0; kind < std::size(binding::activation_names); ++kind) {
@@ -53,25 +59,54 @@ Activation activation_of(py::handle fusion) {
   throw Refused("unknown activation");
 }
 
+Extras extras_of(py::handle fusion, Activation activation) {
+  Extras extras;
+  if (!has_length(fusion, fusion_fields)) {
+    Items items(fusion, eager_fusion_fields);
+    for (int skipped = 0; skipped < fusion_fields; ++skipped) items.object();
+    extras.adds_last = items.flag();
+    extras.slope = items.object();
+    const py::handle branches = items.object();
+    while (extras.branch_count < most_branches && !has_length(branches, extras.branch_count))
+      ++extras.branch_count;
+    Items each(branches, extras.branch_count);
+    for (int i = 0; i < extras.branch_count; ++i) {
+      Items pair(each.object(), 2);
+      extras.branches[i] = {pair.object(), pair.object()};
+    }
+    require(!extras.branch_count ||
+                (!extras.adds_last &&
+                 (activation.is_clamp() || activation.kind == ActivationKind::identity)),
+            "this activation takes no branches");
+  }
+  require(extras.slope.is_none() != (binding::Listed(activation.kind) == binding::Listed::prelu),
+          "prelu, and nothing else, takes a slope");
+  return extras;
+}
+
 }  // namespace
 
 // A braced list is evaluated from left to right.
 Call Call::of(py::handle tuple) {
   Items items(tuple, std::size(call_fields));
-  return {items.object(),
-          items.object(),
-          items.object(),
-          items.object(),
-          items.object(),
-          items.object(),
-          items.object(),
-          items.object(),
-          items.flag(),
-          items.number_or_none(),
-          items.number(),
-          items.flag(),
-          activation_of(items.object()),
-          items.object()};
+  py::handle fusion;
+  Call call{items.object(),
+            items.object(),
+            items.object(),
+            items.object(),
+            items.object(),
+            items.object(),
+            items.object(),
+            items.object(),
+            items.flag(),
+            items.number_or_none(),
+            items.number(),
+            items.flag(),
+            activation_of(fusion = items.object()),
+            items.object(),
+            {}};
+  call.extras = extras_of(fusion, call.activation);
+  return call;
 }
 
 Saved Saved::of(py::handle tuple) {
@@ -80,8 +115,9 @@ Saved Saved::of(py::handle tuple) {
 }
 
 Needs Needs::of(py::handle tuple) {
-  Items items(tuple, 4);
-  return {items.flag(), items.flag(), items.flag(), items.flag()};
+  const bool has_slope = has_length(tuple, 5);
+  Items items(tuple, 4 + has_slope);
+  return {items.flag(), items.flag(), items.flag(), items.flag(), has_slope && items.flag()};
 }
 
 std::vector<std::string> activations() {

@@ -11,6 +11,16 @@ inline constexpr const char* call_fields[] = {
     "counter", "batch_stats", "momentum", "eps",      "save_memory", "fusion",       "gather"};
 inline constexpr const char* saved_fields[] = {"call", "stats", "gates", "strides"};
 
+// What an `EagerFusion` has beyond a `Fusion`.
+struct Extras {
+  bool adds_last = false;
+  py::handle slope = Py_None;
+  int branch_count = 0;
+  struct {
+    py::handle x, stats;
+  } branches[most_branches];
+};
+
 // The handles are borrowed from the tuple.
 struct Call {
   py::handle x, weight, bias, residual, mask, running_mean, running_var, counter;
@@ -20,6 +30,7 @@ struct Call {
   bool save_memory;
   Activation activation;
   py::handle gather;
+  Extras extras;
 
   static Call of(py::handle tuple);
 };
@@ -34,6 +45,7 @@ struct Saved {
 // Which gradients are wanted.
 struct Needs {
   bool x, weight, bias, residual;
+  bool slope;  // an optional fifth item
 
   static Needs of(py::handle tuple);
 };

@@ -39,7 +39,7 @@ py::tuple as_tuple(const Names& names) {
 }  // namespace
 
 PYBIND11_MODULE(BNEXT_MODULE, module) {
-  module.attr("INTERFACE") = 6;
+  module.attr("INTERFACE") = 7;
   module.attr("CALL") = as_tuple(call_fields);
   module.attr("SAVED") = as_tuple(saved_fields);
   module.attr("ACTIVATIONS") = as_tuple(activations());
@@ -57,6 +57,7 @@ PYBIND11_MODULE(BNEXT_MODULE, module) {
   module.def("pool", &bnext::pool);
   module.def("unpool", &bnext::unpool);
   module.def("copy", &bnext::copy);
+  module.def("most_addends", &bnext::most_addends);
   module.def("gate_bytes", &bnext::gate_bytes);
   module.def("instruction_sets", &cpu::instruction_sets);
   module.def("instruction_set", &cpu::instruction_set);

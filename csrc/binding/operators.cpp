@@ -19,7 +19,7 @@ struct Inputs {
   Tensor given_x;
   Layout layout;
   Device device;
-  Tensor x, residual, mask;
+  Tensor x, residual, mask, slope;
 
   Inputs(const Call& call, py::handle strides)
       : call(call),
@@ -28,7 +28,8 @@ struct Inputs {
         device(given_x),
         x(layout.elements(given_x)),
         residual(layout.elements(Tensor::read(call.residual))),
-        mask(layout.mask(Tensor::read(call.mask))) {}
+        mask(layout.mask(Tensor::read(call.mask))),
+        slope(Tensor::read(call.extras.slope)) {}
 
   template <class Direction>
   Direction problem() const {
@@ -40,6 +41,7 @@ struct Inputs {
     problem.x = x.data();
     problem.residual = residual.data();
     problem.mask = static_cast<const uint8_t*>(mask.data());
+    problem.negative_slope = layout.channels(slope);
     return problem;
   }
 
@@ -110,6 +112,24 @@ struct Layer {
   }
 };
 
+// What a forward problem's map adds, beyond a residual before the activation.
+struct Addends {
+  Tensor branches[most_branches], stats[most_branches];
+
+  Addends(Inputs& inputs, Forward& problem) {
+    const Extras& extras = inputs.call.extras;
+    problem.adds_last = extras.adds_last && problem.residual;
+    require(extras.branch_count + bool(inputs.residual) <= inputs.device.most_addends(),
+            "there are too many branches for this device");
+    for (int i = 0; i < extras.branch_count; ++i) {
+      branches[i] = inputs.layout.elements(Tensor::read(extras.branches[i].x));
+      stats[i] = Tensor::read(extras.branches[i].stats);
+      require(bool(branches[i]), "a branch is missing");
+      problem.branches[i] = {branches[i].data(), inputs.stats(stats[i])};
+    }
+  }
+};
+
 // What a forward problem's map writes.
 struct Outputs {
   Tensor y, gates;
@@ -129,6 +149,7 @@ py::tuple forward(py::handle call_tuple, bool saves, bool gated, py::handle stri
   const Within event = profiled("forward", call.activation, !call.residual.is_none());
   Inputs inputs(call, strides);
   auto problem = inputs.problem<Forward>();
+  const Addends addends(inputs, problem);
   const Layer layer(inputs, saves, problem);
   const Outputs outputs(inputs, gated, problem);
   inputs.run(problem, forward_partial_rows);
@@ -139,6 +160,7 @@ py::object statistics(py::handle call_tuple) {
   Call call = Call::of(call_tuple);
   call.residual = Py_None;
   call.activation = {};
+  call.extras = {};
   const Within event = profiled("statistics", {}, false);
   const Inputs inputs(call, Py_None);
   auto problem = inputs.problem<Forward>();
@@ -162,6 +184,7 @@ py::tuple apply(py::handle saved_tuple, bool gated) {
   problem.running_mean = row(row_mean_hi);
   problem.weight = row(row_scale);
   problem.bias = row(row_shift);
+  const Addends addends(inputs, problem);
   const Outputs outputs(inputs, gated, problem);
   inputs.device.run(problem);
   return py::make_tuple(outputs.y.object(), outputs.gates.object());
@@ -177,6 +200,8 @@ static py::tuple run_backward(py::handle saved_tuple, py::handle grad_object,
   const bool activated = call.activation.kind != ActivationKind::identity;
   const bool recomputes = activated && !gates;
   const Within event = profiled("backward", call.activation, needs.residual);
+  require(!call.extras.adds_last && !call.extras.branch_count,
+          "backward takes one layer, as if nothing were added last");
   if (!recomputes) call.residual = Py_None;
   // Without x, the gradient takes its place, and whatever is computed from that goes unused.
   const bool has_x = !call.x.is_none();
@@ -187,7 +212,8 @@ static py::tuple run_backward(py::handle saved_tuple, py::handle grad_object,
   const Tensor grad = has_x ? layout.elements(Tensor::read(grad_object)) : inputs.x;
   require(bool(grad), "the gradient is missing");
   if (owns_grad) layout.give_away(grad);
-  require((weight || !needs.weight) && (bias || !needs.bias), "a parameter is missing");
+  require((weight || !needs.weight) && (bias || !needs.bias) && (inputs.slope || !needs.slope),
+          "a parameter is missing");
   require(!gates || (call.activation.is_clamp() && gates.has_type(dlpack::unsigned_integer, 8) &&
                      gates.has_sizes({inputs.gate_bytes()}) && gates.is_contiguous() &&
                      gates.device() == grad.device() && uintptr_t(gates.data()) % 16 == 0),
@@ -198,6 +224,9 @@ static py::tuple run_backward(py::handle saved_tuple, py::handle grad_object,
   const Tensor grad_residual = needs.residual && !residual_is_grad ? layout.new_output() : Tensor();
   const Tensor grad_weight = needs.weight ? weight.empty_like() : Tensor();
   const Tensor grad_bias = needs.bias ? bias.empty_like() : Tensor();
+  const int64_t channels = layout.shape().channels;
+  const Tensor grad_slope =
+      needs.slope ? grad.new_empty({channels}, layout.compute_dtype()) : Tensor();
 
   auto problem = inputs.problem<Backward>();
   problem.stats = inputs.stats(stats);
@@ -207,11 +236,22 @@ static py::tuple run_backward(py::handle saved_tuple, py::handle grad_object,
   problem.grad_residual = grad_residual.data();
   problem.grad_weight = layout.channels(grad_weight);
   problem.grad_bias = layout.channels(grad_bias);
+  problem.grad_slope = layout.channels(grad_slope);
   inputs.run(problem, backward_partial_rows);
-  return py::make_tuple(grad_x.object(), grad_weight.object(), grad_bias.object(),
-                        needs.residual && residual_is_grad
-                            ? py::reinterpret_borrow<py::object>(grad_object)
-                            : grad_residual.object());
+  const py::object by_residual = needs.residual && residual_is_grad
+                                     ? py::reinterpret_borrow<py::object>(grad_object)
+                                     : grad_residual.object();
+  if (inputs.slope) {
+    return py::make_tuple(grad_x.object(), grad_weight.object(), grad_bias.object(), by_residual,
+                          grad_slope.object());
+  }
+  return py::make_tuple(grad_x.object(), grad_weight.object(), grad_bias.object(), by_residual);
+}
+
+int most_addends(py::handle like_object) {
+  const Tensor like = Tensor::describe(like_object);
+  require(bool(like), "the input is missing");
+  return Device(like).most_addends();
 }
 
 py::tuple backward(py::handle saved, py::handle grad, py::handle needs) {

@@ -50,6 +50,7 @@ class BackwardJob {
     for (int row = 0; row < stats_rows; ++row) {
       table.read(row, row_of<Real>(problem_, problem_.stats, row));
     }
+    if (problem_.negative_slope.data) table.read(row_negative_slope, problem_.negative_slope);
     if (problem_.stage != Stage::apply) return;
     read_sums(table, row_sums, problem_.partials, 0);
     for (int64_t rank = 1; rank < problem_.ranks; ++rank) {
@@ -68,6 +69,7 @@ class BackwardJob {
   bool recentre(const Table<Real>&) const { return false; }
 
   void finalize(const Table<Real>& table) const {
+    table.write(row_sums + gradient_sums, problem_.grad_slope);
     if (problem_.stage == Stage::reduce) {
       for (int field = 0; field < backward_partial_rows; ++field) {
         table.write(row_sums + field, row_of<Real>(problem_, problem_.partials, field));
@@ -115,9 +117,11 @@ class BackwardJob {
 
   Pass make_pass(Operands operands, unsigned features) const {
     operands.features |= features;
+    const bool prelu = problem_.negative_slope.data;
     return {backward_kernel(problem_.dtype, operands), operands,
-            affine_rows | (features & with_correction ? correction_rows : 0),
-            features & with_sums ? gradient_sums : 0};
+            affine_rows | (features & with_correction ? correction_rows : 0) |
+                prelu << row_negative_slope,
+            features & with_sums ? gradient_sums + prelu : 0};
   }
 
   const Backward& problem_;

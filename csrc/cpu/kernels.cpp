@@ -37,15 +37,35 @@ BNEXT_INLINE Act functor_for(Activation activation) {
   return result;
 }
 
+// The activation of each vector of a strand's packs.
+template <class Act, class T>
+BNEXT_INLINE auto functor_pair(Act act, [[maybe_unused]] const Strand<T>& strand) {
+  if constexpr (std::is_same_v<Act, Prelu>) {
+    using Functor = LeakyRelu<Vector<RealOf<T>>>;
+    const auto slope = strand.coefficient(row_negative_slope);
+    return std::pair{Functor{slope.low}, Functor{slope.high}};
+  } else {
+    return std::pair{act, act};
+  }
+}
+
+template <class Real>
+BNEXT_INLINE Pack<Real> plus(const Pack<Real>& first, const Pack<Real>& second) {
+  return {first.low + second.low, first.high + second.high};
+}
+
 // The coefficients of both vectors of a strand's packs.
 template <class Real>
 struct AffinePair {
   Affine<Vector<Real>> low, high;
 
+  AffinePair() = default;
+
   template <class T>
-  BNEXT_INLINE explicit AffinePair(const Strand<T>& strand) {
-    const Pack<Real> mean = strand.coefficient(row_mean_hi), scale = strand.coefficient(row_scale),
-                     shift = strand.coefficient(row_shift);
+  BNEXT_INLINE explicit AffinePair(const Strand<T>& strand, int first_row = 0) {
+    const Pack<Real> mean = strand.coefficient(first_row + row_mean_hi),
+                     scale = strand.coefficient(first_row + row_scale),
+                     shift = strand.coefficient(first_row + row_shift);
     low = {mean.low, scale.low, shift.low};
     high = {mean.high, scale.high, shift.high};
   }
@@ -54,9 +74,7 @@ struct AffinePair {
   template <class Step>
   BNEXT_INLINE Pack<Real> operator()(const Step& step, const Pack<Real>& x, bool add) const {
     const Pack<Real> z{low(x.low), high(x.high)};
-    if (!add) return z;
-    const Pack<Real> residual = step.read(step.operands.residual);
-    return {z.low + residual.low, z.high + residual.high};
+    return add ? plus(z, step.read(step.operands.residual)) : z;
   }
 };
 
@@ -92,15 +110,30 @@ void forward(const Operands& given_operands, const Tile& given_tile) {
   const Act act = functor_for<Act, Real>(operands.activation);
   for_each_strand<T>(operands, tile, [&](const Strand<T>& strand) BNEXT_INLINE_LAMBDA {
     const AffinePair<Real> affine(strand);
+    const auto acts = functor_pair(act, strand);
+    const auto has_branch = [&](int i) BNEXT_INLINE_LAMBDA {
+      return (is_clamp<Act> || std::is_same_v<Act, Identity>) &&
+             has<Features>(operands, with_branch << i);
+    };
+    AffinePair<Real> branches[most_branches]{};
+    BNEXT_UNROLL
+    for (int i = 0; i < most_branches; ++i) {
+      if (has_branch(i)) branches[i] = AffinePair<Real>(strand, row_branches + 3 * i);
+    }
     strand.for_each_step([&](const auto& step) BNEXT_INLINE_LAMBDA {
-      const auto z = affine(step, step.read(operands.x), has<Features>(operands, with_residual));
+      auto z = affine(step, step.read(operands.x), has<Features>(operands, with_residual));
+      BNEXT_UNROLL
+      for (int i = 0; i < most_branches; ++i) {
+        if (has_branch(i)) z = plus(z, branches[i](step, step.read(operands.branches[i]), false));
+      }
       if constexpr (is_clamp<Act>) {
         if (has<Features>(operands, with_gates)) {
           step.write_gates(
               ~(to_bits<F>(act.blocks(z.low)) | to_bits<F>(act.blocks(z.high)) << lanes<Real>));
         }
       }
-      Pack<Real> y{act.value(z.low), act.value(z.high)};
+      Pack<Real> y{acts.first.value(z.low), acts.second.value(z.high)};
+      if (has<Features>(operands, with_late_residual)) y = plus(y, step.read(operands.residual));
       if (has<Features>(operands, with_mask)) y = keep(step.valid(), y);
       step.write(operands.output, y);
     });
@@ -112,7 +145,7 @@ template <class T, class Act, unsigned Features>
 void backward(const Operands& given_operands, const Tile& given_tile) {
   using Real = RealOf<T>;
   using F = Vector<Real>;
-  constexpr bool recomputes = !std::is_same_v<Act, Identity>;
+  constexpr bool recomputes = !std::is_same_v<Act, Identity>, prelu = std::is_same_v<Act, Prelu>;
   const Operands operands = given_operands;
   const Tile tile = given_tile;
   const Act act = functor_for<Act, Real>(operands.activation);
@@ -120,7 +153,8 @@ void backward(const Operands& given_operands, const Tile& given_tile) {
                         BNEXT_INLINE_LAMBDA { return has<Features>(operands, feature); };
   for_each_strand<T>(operands, tile, [&](const Strand<T>& strand) BNEXT_INLINE_LAMBDA {
     const AffinePair<Real> affine(strand);
-    Pack<Real> slope{}, intercept{};
+    const auto acts = functor_pair(act, strand);
+    Pack<Real> slope{}, intercept{}, by_negative_slope{};
     if (with(with_correction)) {
       slope = strand.coefficient(row_slope);
       intercept = strand.coefficient(row_intercept);
@@ -128,15 +162,20 @@ void backward(const Operands& given_operands, const Tile& given_tile) {
     GradSums<F> low{}, high{};
     strand.for_each_step([&](const auto& step) BNEXT_INLINE_LAMBDA {
       Pack<Real> g = step.read(operands.grad), x{};
+      const uint32_t valid = with(with_mask) ? step.valid() : step.present();
+      const bool blanks = with(with_mask) || (step.partial && with(with_sums));
       if (recomputes || with(with_sums | with_correction)) x = step.read(operands.x);
       if constexpr (recomputes) {
         const Pack<Real> z = affine(step, x, with(with_residual));
-        g = {act.gradient(z.low, g.low), act.gradient(z.high, g.high)};
+        if constexpr (prelu) {
+          const Pack<Real> share{acts.first.slope_gradient(z.low, g.low),
+                                 acts.second.slope_gradient(z.high, g.high)};
+          by_negative_slope = plus(by_negative_slope, blanks ? keep(valid, share) : share);
+        }
+        g = {acts.first.gradient(z.low, g.low), acts.second.gradient(z.high, g.high)};
       } else if (with(with_gates)) {
         g = keep(step.gates(), g);
       }
-      const uint32_t valid = with(with_mask) ? step.valid() : step.present();
-      const bool blanks = with(with_mask) || (step.partial && with(with_sums));
       if (blanks) g = keep(valid, g);
       if (with(with_sums)) {
         Pack<Real> offset{affine.low.offset(x.low), affine.high.offset(x.high)};
@@ -161,6 +200,7 @@ void backward(const Operands& given_operands, const Tile& given_tile) {
       strand.add_to_sums(0, {low.grad, high.grad});
       strand.add_to_sums(1, {low.grad_offset, high.grad_offset});
       strand.add_to_sums(2, {low.offsets, high.offsets});
+      if (prelu) strand.add_to_sums(3, by_negative_slope);
     }
   });
 }
@@ -208,10 +248,11 @@ Kernel forward_kernel(DType dtype, const Operands& operands) {
       return forward<decltype(element), Act, decltype(features)::value>;
     };
     if constexpr (std::is_same_v<Act, Identity>) {
-      return specialise<0, with_mask, with_residual>(operands.features, instance);
+      return specialise<0, with_mask, with_residual, with_branch>(operands.features, instance);
     } else if constexpr (std::is_same_v<Act, Relu>) {
-      return specialise<0, with_mask, with_residual, with_residual | with_gates>(operands.features,
-                                                                                 instance);
+      return specialise<0, with_mask, with_residual, with_residual | with_gates,
+                        with_branch | with_gates, with_branch | with_residual | with_gates>(
+          operands.features, instance);
     } else {
       return specialise<0>(operands.features, instance);
     }
@@ -228,8 +269,8 @@ Kernel backward_kernel(DType dtype, const Operands& operands) {
     };
     if constexpr (std::is_same_v<Act, Identity>) {
       return specialise<with_sums, trains, with_mask | with_sums, with_mask | trains,
-                        with_gates | with_sums, with_gates | trains | with_grad_residual>(
-          operands.features, instance);
+                        with_gates | with_sums, with_gates | trains,
+                        with_gates | trains | with_grad_residual>(operands.features, instance);
     } else if constexpr (std::is_same_v<Act, Relu>) {
       return specialise<with_sums, trains, with_mask | with_sums, with_mask | trains>(
           operands.features, instance);

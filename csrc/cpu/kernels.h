@@ -20,7 +20,13 @@ struct Cursor {
 };
 
 // Rows of the coefficient table that follow those of StatsRow.
-enum CorrectionRow { row_slope = stats_rows, row_intercept };
+enum CoefficientRow {
+  row_slope = stats_rows,
+  row_intercept,
+  row_negative_slope,
+  row_branches,  // the fields of Affine, for each branch
+  coefficient_count = row_branches + 3 * most_branches,
+};
 
 // A tile is a set of strands. A strand is a series of packs whose lanes keep their channels: packs
 // along a plane, or the same columns of successive rows. So its coefficients and its sums stay in
@@ -48,6 +54,9 @@ enum Feature : unsigned {
   with_grad_x = 16,
   with_correction = 32,  // grad_x is for batch statistics
   with_grad_residual = 64,
+  with_late_residual = 128,  // added after the activation
+  with_branch = 256,
+  with_second_branch = 512,
 };
 
 struct Operands {
@@ -58,9 +67,10 @@ struct Operands {
   void *output, *grad_residual;  // output is y or grad_x
   uint8_t* gates;
   const uint8_t* valid;
+  const void* branches[most_branches];
 };
 
-inline constexpr int moment_sums = 2, gradient_sums = backward_partial_rows, most_sums = 3;
+inline constexpr int moment_sums = 2, gradient_sums = backward_partial_rows, most_sums = 4;
 
 using Kernel = void (*)(const Operands&, const Tile&);
 
@@ -69,7 +79,7 @@ Kernel moments_kernel(DType dtype, const Operands& operands);
 // Writes y.
 Kernel forward_kernel(DType dtype, const Operands& operands);
 // Takes the gradient back through the activation, then writes gradients, or sums the fields of
-// GradSums, or both.
+// GradSums (PreluSums for prelu), or both.
 Kernel backward_kernel(DType dtype, const Operands& operands);
 
 }  // namespace bnext::BNEXT_TARGET

@@ -19,7 +19,7 @@ namespace bnext::BNEXT_TARGET {
 
 // Rows of the table that follow the kernels' coefficients. The spare ones are the jobs' to use. The
 // rows of sums are the top of a stack of such sets, `most_sums` rows apart.
-enum WorkRow { row_spare = row_intercept + 1, row_sums = row_spare + 4 };
+enum WorkRow { row_spare = coefficient_count, row_sums = row_spare + 4 };
 
 template <class Real, class Job>
 class Schedule {
@@ -56,8 +56,9 @@ class Schedule {
   cpu::Load load() const {
     const Operands& first = (job_.reduce.kernel ? job_.reduce : job_.map).operands;
     const Operands& last = writer();
-    const int tensors =
-        1 + !!last.grad + !!(last.features & with_residual) + !!last.output + !!last.grad_residual;
+    const int tensors = 1 + !!last.grad + !!last.output + !!last.grad_residual +
+                        __builtin_popcount(last.features & (with_residual | with_late_residual |
+                                                            with_branch | with_second_branch));
     return {job_.reduce.kernel != nullptr, is_smooth(first.activation), tensors};
   }
 

@@ -31,7 +31,7 @@ class Walker {
  public:
   // How many Reals of scratch a walker needs.
   static int64_t scratch_size(const cpu::Plan& plan) {
-    return (most_sums + (repeats(plan.layout) ? row_intercept + 1 : 0)) * scratch_pitch(plan);
+    return (most_sums + (repeats(plan.layout) ? coefficient_count : 0)) * scratch_pitch(plan);
   }
 
   Walker(const cpu::Plan& plan, const cpu::ValidBits& valid, Real* scratch)
@@ -53,7 +53,7 @@ class Walker {
     if (!repeats(layout_)) return;
     coefficients_ = sums_ + most_sums * pitch_;
     coefficient_pitch_ = pitch_;
-    for (int row = 0; row <= row_intercept; ++row) {
+    for (int row = 0; pass.coefficient_rows >> row; ++row) {
       if (pass.coefficient_rows >> row & 1) repeat(table.row(row), coefficients_ + row * pitch_);
     }
   }

@@ -8,6 +8,9 @@
 #include "cuda/pool_launch.h"
 #include "cuda/runtime.h"
 
+#define BNEXT_TARGET host
+#include "math/activations.h"
+
 namespace bnext::cuda {
 namespace {
 
@@ -16,7 +19,13 @@ bool start_on_packs(Pointers... pointers) {
   return (reinterpret_cast<uintptr_t>(pointers) | ...) % pack_bytes == 0;
 }
 
-bool is_aligned(const Forward& problem) { return start_on_packs(problem.x, problem.residual); }
+// What is added to the normalised input: the residual, or one branch.
+const void* addend(const Forward& problem) {
+  return problem.residual ? problem.residual : problem.branches[0].x;
+}
+const void* addend(const Backward& problem) { return problem.residual; }
+
+bool is_aligned(const Forward& problem) { return start_on_packs(problem.x, addend(problem)); }
 bool is_aligned(const Backward& problem) {
   return start_on_packs(problem.x, problem.residual, problem.grad);
 }
@@ -37,7 +46,7 @@ Job make_job(const Direction& problem) {
           problem.maps(),
           problem.gates != nullptr,
           0};
-  job.side_bytes = backward && problem.gates ? gate_word_bytes : problem.residual ? pack_bytes : 0;
+  job.side_bytes = backward && problem.gates ? gate_word_bytes : addend(problem) ? pack_bytes : 0;
   job.irregular = problem.mask || !is_aligned(problem);
   return job;
 }
@@ -72,6 +81,8 @@ auto with_dtype(DType dtype, Use use) {
 }
 
 Variant simplest_variant(const Forward& problem) {
+  if (problem.branches[0].x) return Variant::branches;
+  if (problem.adds_last) return Variant::late_add;
   if (problem.gates && !problem.residual) return Variant::general;
   if (problem.activation.kind == ActivationKind::relu)
     return problem.residual ? Variant::add_relu : Variant::relu;
@@ -82,8 +93,8 @@ Variant simplest_variant(const Forward& problem) {
 Variant simplest_variant(const Backward& problem) {
   const ActivationKind kind = problem.activation.kind;
   if (!problem.batch_stats || !problem.grad_x || problem.residual) return Variant::general;
-  if (problem.gates && problem.grad_residual) return Variant::add_relu;
-  if (problem.gates || problem.grad_residual) return Variant::general;
+  if (problem.gates) return problem.grad_residual ? Variant::add_relu : Variant::branches;
+  if (problem.grad_residual) return Variant::general;
   return kind == ActivationKind::identity ? Variant::plain
          : kind == ActivationKind::relu   ? Variant::relu
                                           : Variant::general;
@@ -91,7 +102,10 @@ Variant simplest_variant(const Backward& problem) {
 
 template <class Direction>
 Kernel<Direction> choose_kernel(const Direction& problem, const Plan& plan) {
-  const Variant variant = simplest_variant(problem);
+  const auto kind = host::Listed(problem.activation.kind);
+  const Variant variant = kind == host::Listed::mish    ? Variant::mish
+                          : kind == host::Listed::prelu ? Variant::prelu
+                                                        : simplest_variant(problem);
   return with_dtype(problem.dtype, [&](auto dtype) {
     return find_kernel<Direction, dtype.value>(variant, plan.checked);
   });

@@ -6,13 +6,13 @@
 namespace bnext::cuda {
 
 template <DType dtype, Variant variant, bool is_checked>
-struct ForwardPass : Pass<dtype, variant, is_checked> {
-  using Base = Pass<dtype, variant, is_checked>;
+struct ForwardPass : Pass<dtype, variant, is_checked, variant >= Variant::general> {
+  using Base = Pass<dtype, variant, is_checked, variant >= Variant::general>;
   using Base::lanes, Base::checked;
   using typename Base::Elements, typename Base::Real, typename Base::Values, typename Base::Loaded;
   using Direction = Forward;
   using Partial = Moments<Real>;
-  static constexpr bool backward = false;
+  static constexpr bool backward = false, has_branch = variant == Variant::branches;
 
   // Loaded early, so that the loads are over by the time the reduction is.
   struct Channel {
@@ -23,14 +23,20 @@ struct ForwardPass : Pass<dtype, variant, is_checked> {
     uint32_t begun;  // the lanes that have their pivot
   };
   struct ForReduce {};
-  struct ForMap {
+  struct One {
     Affine<Real> affine;
   };
+  struct Two {
+    Affine<Real> affine, branch;
+  };
+  using ForMap = typename Base::template PerChannel<std::conditional_t<has_branch, Two, One>>;
 
   const Forward& problem;
   const Launch& launch;
 
+  // A branch travels in the residual's place.
   BNEXT_DEVICE Sources sources() const {
+    if constexpr (has_branch) return {{problem.x, true}, {}, {problem.branches[0].x, true}, {}};
     return {{problem.x, true}, {}, Base::source(problem.residual, Base::adds), {}};
   }
 
@@ -96,11 +102,24 @@ struct ForwardPass : Pass<dtype, variant, is_checked> {
       Elements::write(problem.running_var, channel, state.variance);
     }
     if (counts && problem.counter && channel == 0) add_one(problem.counter);
-    return {stats.affine};
+    if constexpr (has_branch)
+      return {stats.affine,
+              Column<Affine<Real>, Real>::read(problem.branches[0].stats, channels, channel)};
+    else if constexpr (Base::is_prelu)
+      return {{stats.affine}, Base::read_prelu(problem.negative_slope, channel)};
+    else
+      return {stats.affine};
   }
 
   BNEXT_DEVICE void map(const ForMap (&per_lane)[lanes], const Loaded& loaded) const {
-    Values z = Base::before_activation(sources(), loaded, per_lane);
+    const bool adds_last = variant > Variant::general && !has_branch && problem.adds_last;
+    Values z =
+        Base::before_activation(sources().residual && !adds_last && !has_branch, loaded, per_lane);
+    if constexpr (has_branch) {
+      const Values x = Base::side(loaded);
+      BNEXT_UNROLL
+      for (int lane = 0; lane < lanes; ++lane) z[lane] += per_lane[lane].branch(x[lane]);
+    }
     if ((Base::has_options || Base::adds) && problem.gates) {
       const auto clamp = Base::clamp(problem.activation);
       uint32_t open = 0;
@@ -108,10 +127,13 @@ struct ForwardPass : Pass<dtype, variant, is_checked> {
       for (int lane = 0; lane < lanes; ++lane) open |= clamp.blocks(z[lane]) ? 0 : 1 << lane;
       problem.gates[loaded.spot.gate] = open & loaded.lanes.valid;
     }
-    Base::with_functor(problem.activation, [&](auto activation) {
+    Base::activate(problem.activation, per_lane,
+                   [&](int lane, auto activation) { z[lane] = activation.value(z[lane]); });
+    if (adds_last) {
+      const Values residual = Base::side(loaded);
       BNEXT_UNROLL
-      for (int lane = 0; lane < lanes; ++lane) z[lane] = activation.value(z[lane]);
-    });
+      for (int lane = 0; lane < lanes; ++lane) z[lane] += residual[lane];
+    }
     Base::store(problem.y, loaded, z, launch);
   }
 };

@@ -12,24 +12,35 @@ constexpr Kernel<Direction> kernel = batch_norm<
     std::conditional_t<std::is_same_v<Direction, Forward>, ForwardPass<dtype, variant, checked>,
                        BackwardPass<dtype, variant, checked>>>;
 
-template <class Direction, DType dtype, bool checked>
+// The variant if it is among those listed, and otherwise the general one.
+template <class Direction, DType dtype, bool checked, Variant... listed>
+Kernel<Direction> find_among(Variant variant) {
+  Kernel<Direction> found = kernel<Direction, dtype, Variant::general, checked>;
+  ((found = variant == listed ? kernel<Direction, dtype, listed, checked> : found), ...);
+  return found;
+}
+
+// `shortcuts` are variants that only save time.
+template <class Direction, DType dtype, bool checked, Variant... shortcuts>
 Kernel<Direction> find_variant(Variant variant) {
-  switch (variant) {
-    case Variant::plain: return kernel<Direction, dtype, Variant::plain, checked>;
-    case Variant::relu: return kernel<Direction, dtype, Variant::relu, checked>;
-    case Variant::add_relu: return kernel<Direction, dtype, Variant::add_relu, checked>;
-    default: return kernel<Direction, dtype, Variant::general, checked>;
-  }
+  if constexpr (std::is_same_v<Direction, Forward>)
+    return find_among<Direction, dtype, checked, Variant::mish, Variant::prelu, Variant::branches,
+                      Variant::late_add, shortcuts...>(variant);
+  else
+    return find_among<Direction, dtype, checked, Variant::mish, Variant::prelu, Variant::branches,
+                      shortcuts...>(variant);
 }
 
 template <class Direction, DType dtype>
-Kernel<Direction> find_kernel([[maybe_unused]] Variant variant, [[maybe_unused]] bool checked) {
+Kernel<Direction> find_kernel(Variant variant, [[maybe_unused]] bool checked) {
   // float64 has half as many lanes per byte as float32, which leaves it time for everything.
   if constexpr (dtype == DType::f64)
-    return kernel<Direction, dtype, Variant::general, true>;
+    return find_variant<Direction, dtype, true>(variant);
   else
-    return checked ? find_variant<Direction, dtype, true>(variant)
-                   : find_variant<Direction, dtype, false>(variant);
+    return checked ? find_variant<Direction, dtype, true, Variant::plain, Variant::relu,
+                                  Variant::add_relu>(variant)
+                   : find_variant<Direction, dtype, false, Variant::plain, Variant::relu,
+                                  Variant::add_relu>(variant);
 }
 
 template <DType dtype>

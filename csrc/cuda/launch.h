@@ -112,7 +112,12 @@ enum class Variant : uint8_t {
   plain,  // no activation, and no residual
   relu,
   add_relu,  // in backward, with gates and the residual's gradient
-  general,   // any activation and options
+  general,   // any options, and any activation but the next two
+  mish,      // this and the next take any options, and adds_last
+  prelu,
+  late_add,  // forward only: `general` with adds_last
+  branches,  // forward adds a branch; backward, for batch statistics, writes grad_x alone from
+             // gates
 };
 
 // A block transposes one square tile.

@@ -9,16 +9,24 @@ namespace bnext::cuda {
 
 using namespace BNEXT_TARGET;
 
-template <DType dtype, Variant variant, bool is_checked>
+// Coefficients, and after them the slope of the channel's prelu.
+template <class Coefficients, class Real>
+struct WithSlope : Coefficients {
+  LeakyRelu<Real> prelu;
+};
+
+template <DType dtype, Variant variant, bool is_checked, bool takes_options>
 struct Pass {
   static constexpr bool checked = is_checked;
-  static constexpr bool has_options = variant == Variant::general,
-                        adds = variant == Variant::add_relu;
+  static constexpr bool has_options = takes_options, adds = variant == Variant::add_relu,
+                        is_prelu = variant == Variant::prelu;
   using Elements = Format<dtype>;
   using Real = typename Elements::Real;
   using Values = typename Elements::Values;
   using Tile = Slab<dtype, checked>;
   using Loaded = cuda::Loaded<Tile>;
+  template <class Coefficients>
+  using PerChannel = std::conditional_t<is_prelu, WithSlope<Coefficients, Real>, Coefficients>;
   static constexpr int lanes = Elements::lanes;
 
   // Whether a tensor is given, which the simple variants know beforehand.
@@ -26,14 +34,40 @@ struct Pass {
     return {tensor, has_options ? tensor != nullptr : in_simple_variant};
   }
 
-  template <class Use>
-  static BNEXT_DEVICE void with_functor(Activation activation, Use use) {
-    if constexpr (variant == Variant::plain)
-      use(Identity{});
-    else if constexpr (!has_options)
-      use(Relu{});
-    else
-      with_activation<Real>(activation, use);
+  // Calls use(lane, functor) for each lane.
+  template <class PerLane, class Use>
+  static BNEXT_DEVICE void activate(Activation activation, const PerLane (&per_lane)[lanes],
+                                    Use use) {
+    const auto in_all_lanes = [&](auto functor) {
+      BNEXT_UNROLL
+      for (int lane = 0; lane < lanes; ++lane) use(lane, functor);
+    };
+    if constexpr (variant == Variant::plain) {
+      in_all_lanes(Identity{});
+    } else if constexpr (!has_options) {
+      in_all_lanes(Relu{});
+    } else if constexpr (variant == Variant::mish) {
+      in_all_lanes(Mish{});
+    } else if constexpr (is_prelu) {
+      BNEXT_UNROLL
+      for (int lane = 0; lane < lanes; ++lane) use(lane, per_lane[lane].prelu);
+    } else if constexpr (variant == Variant::branches) {
+      if (activation.is_clamp()) in_all_lanes(Clamp(activation.kind));
+    } else {
+      with_activation<Real>(activation, [&](auto functor) {
+        using Functor = decltype(functor);
+        if constexpr (!std::is_same_v<Functor, Mish> && !std::is_same_v<Functor, Prelu>)
+          in_all_lanes(functor);
+      });
+    }
+  }
+
+  static BNEXT_DEVICE LeakyRelu<Real> read_prelu(const ChannelVector& slope, int64_t channel) {
+    return {Elements::convert(slope, Elements::load(slope, channel), 0)};
+  }
+
+  static BNEXT_DEVICE Values side(const Loaded& loaded) {
+    return Elements::unpack(*static_cast<const Pack*>(loaded.side));
   }
 
   // Of an activation that has gates.
@@ -46,13 +80,13 @@ struct Pass {
 
   // The activation's input. Backward must get the same bits as forward did.
   template <class PerLane>
-  static BNEXT_DEVICE Values before_activation(const Sources& sources, const Loaded& loaded,
+  static BNEXT_DEVICE Values before_activation(bool adds_residual, const Loaded& loaded,
                                                const PerLane (&per_lane)[lanes]) {
     Values z = Elements::unpack(*loaded.x);
     BNEXT_UNROLL
     for (int lane = 0; lane < lanes; ++lane) z[lane] = per_lane[lane].affine(z[lane]);
-    if (sources.residual) {
-      const Values residual = Elements::unpack(*static_cast<const Pack*>(loaded.side));
+    if (adds_residual) {
+      const Values residual = side(loaded);
       BNEXT_UNROLL
       for (int lane = 0; lane < lanes; ++lane) z[lane] += residual[lane];
     }

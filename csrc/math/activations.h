@@ -68,7 +68,15 @@ struct LeakyRelu {
   BNEXT_INLINE F gradient(F z, F g) const {
     return z > F{} ? g : g * negative_slope;
   }
+  // One element's share of the gradient of negative_slope.
+  template <class F>
+  BNEXT_INLINE F slope_gradient(F z, F g) const {
+    return z > F{} ? F{} : g * z;
+  }
 };
+
+// Stands for a LeakyRelu in each channel, which the kernel makes from that channel's slope.
+struct Prelu {};
 
 template <class Real>
 struct Elu {
@@ -131,6 +139,24 @@ struct Tanh {
   template <class F>
   BNEXT_INLINE F gradient(F z, F g) const {
     return Sigmoid{}.gradient(z + z, g * splat<F>(4));
+  }
+};
+
+// z * tanh(log(1 + e)) with e = exp(z). That tanh is n / (n + 2) with n = e * (e + 2), and its
+// slope is 4 e (e + 1) / (n + 2)^2. Beyond `highest` it rounds to 1, and n could overflow.
+struct Mish {
+  static constexpr double highest = 21;
+
+  template <class F>
+  BNEXT_INLINE F value(F z) const {
+    const F e = exponential(at_most(z, splat<F>(highest))), n = e * (e + splat<F>(2));
+    return z * (n * reciprocal(n + splat<F>(2)));
+  }
+  template <class F>
+  BNEXT_INLINE F gradient(F z, F g) const {
+    z = at_most(z, splat<F>(highest));
+    const F e = exponential(z), n = e * (e + splat<F>(2)), r = reciprocal(n + splat<F>(2));
+    return g * r * mul_add(z * splat<F>(4), mul_add(e, e, e) * r, n);
   }
 };
 
@@ -218,7 +244,9 @@ struct Gelu {
   row(gelu, Gelu{}, true)                             \
   row(gelu_tanh, GeluTanh{}, true)                    \
   row(sigmoid, Sigmoid{}, true)                       \
-  row(tanh, Tanh{}, true)
+  row(tanh, Tanh{}, true)                             \
+  row(mish, Mish{}, true)                             \
+  row(prelu, Prelu{}, false)
 // clang-format on
 
 #define BNEXT_NAME(name, functor, smooth) #name,

@@ -76,6 +76,25 @@ BNEXT_INLINE GradSums<F> pool(const GradSums<F> (&parts)[N]) {
   return total;
 }
 
+// GradSums, and the gradient of prelu's slope.
+template <class F>
+struct PreluSums : GradSums<F> {
+  F slope;
+
+  BNEXT_INLINE PreluSums centred() const { return *this; }
+};
+
+template <class F, int N>
+BNEXT_INLINE PreluSums<F> pool(const PreluSums<F> (&parts)[N]) {
+  PreluSums<F> total = parts[0];
+  BNEXT_UNROLL
+  for (int i = 1; i < N; ++i) {
+    const GradSums<F> pair[] = {total, parts[i]};
+    total = {pool(pair), total.slope + parts[i].slope};
+  }
+  return total;
+}
+
 // Centring keeps the cancellation from compounding over a chain of merges.
 template <class Partial, int N>
 BNEXT_INLINE Partial merge(const Partial (&parts)[N]) {

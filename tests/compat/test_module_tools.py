@@ -93,7 +93,7 @@ def test_container_runs_any_activation():
             return 2 * super().forward(x)
 
     x = images()
-    for act in (nn.Mish(), Doubled()):
+    for act in (nn.Softplus(), Doubled()):
         model = bnext.BatchNormAct(bnext.BatchNorm2d(3), act).double()
         assert_same(model(x, residual=x), act(nn.BatchNorm2d(3).double()(x) + x))
 

@@ -60,7 +60,7 @@ def test_a_graph_break_leaves_every_layer_compiled():
         torch.compile(model, backend=lambda graph, _: nodes.extend(graph.graph.nodes) or graph)(x)
         return sum(node.target is torch.conv2d for node in nodes)
 
-    others = [nn.Softplus(), nn.Mish(), nn.SELU(), nn.CELU(), nn.Softsign(), nn.Hardshrink()]
+    others = [nn.Softplus(), nn.Tanhshrink(), nn.SELU(), nn.CELU(), nn.Softsign(), nn.Hardshrink()]
     x = images()
     stock, converted = pair(unit(nn.ReLU(), Break(), *others, Break(), residual_block()))
     assert convolutions_compiled(converted) >= convolutions_compiled(stock) >= 2

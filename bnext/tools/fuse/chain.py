@@ -17,15 +17,18 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import MaxPool2d, Module
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from ... import sums
 from ..._torch.compiler import inline_only
 from ..._torch.modules import is_called_plainly, plain_child
 from ..._torch.state import is_followed, is_profiling
+from ...activations import adding_last, stands_for_module
 from ...instances import InstanceNorm2d
 from ...modules import BatchNorm2d, Synchronised, run_layer
 from ...pools import run_pooled
-from ...routes.pooling import ACTIVATIONS as POOLED
+from ...sums import Sum
 from ..binding import Owner
 from ..known import (
     IDENTITY,
@@ -59,8 +62,12 @@ class Chain:
         self.layer: Any = None
         self.normalize: Any = None
         self.residual: Any = None
-        self.activation: Activation | None = None
-        """One that has joined the waiting layer. Only a pool can still follow it."""
+        """A tensor, or a `Sum` of other layers."""
+        self.activation: Any = None
+        """One that has joined the layer's call. Only an addition or a pool may still follow."""
+        self.extends = False
+        """Whether the layer may add after its activation, or take part in a `Sum`."""
+        self.last_beside: Any = None
         self.gates_only = False
         """Whether the layer takes only those activations whose backward does not need its input."""
         self.is_hurried = not (is_dynamo_compiling() or is_profiling())
@@ -152,16 +159,58 @@ class Chain:
 
     def add(self, left: Any, right: Any, function: Any) -> "Chain":
         """Stands for `function(left, right)`, a form of addition. Either may be the chain."""
-        if self.layer is not None and self.residual is None and self.activation is None:
+        if self.layer is not None:
             other = right if left is self else left
-            if function is operator.iadd:
-                adds = left is self and is_tensors_own("__iadd__")  # `other += y` edits `other`
+            if function is operator.iadd:  # `other += y` edits `other`, which others may hold
+                adds = (left is self or type(left) in (Sum, int)) and is_tensors_own("__iadd__")
             else:
                 adds = function is _ADD or (function is operator.add and is_tensors_own("__add__"))
-            if adds and self.fits(other, left):
-                self.residual = other
+            if adds and self.join(other, left):
                 return self
-        return self.start(function(self.take(left), self.take(right)))
+        return self.start(function(self.settle(self.take(left)), self.settle(self.take(right))))
+
+    def join(self, other: Any, left: Any) -> bool:
+        """Make `other` part of the waiting layer's residual, if it can be."""
+        if type(other) is int:
+            return other == 0 and self.extends  # where a loop starts its sum
+        if type(other) is Sum and not (
+            self.takes_sums() and other.records == torch.is_grad_enabled()
+        ):
+            other = other.evaluate()
+        if not self.fits(other.like if type(other) is Sum else other, left):
+            return False
+        if self.residual is not None:
+            if not self.takes_sums():
+                return False
+            other = Sum.of(self.residual).plus(Sum.of(other))
+        self.residual = other
+        return True
+
+    def is_ordinary(self) -> bool:
+        """Whether the waiting layer is a batch norm that is neither synchronised nor compiled."""
+        is_unsynchronised = self.normalize is run_layer or self.normalize is BatchNorm2d.forward
+        return self.extends and is_unsynchronised
+
+    def takes_sums(self) -> bool:
+        return self.is_ordinary() and self.activation is None
+
+    def defer(self) -> Any:
+        """`take`, for an operand of `add`. A layer that was waiting becomes a `Sum`."""
+        if self.layer is None or not self.takes_sums():
+            return self.take(self)
+        earlier = None if self.residual is None else Sum.of(self.residual)
+        # Any code may run before the sum is used, and must have no way to edit its inputs.
+        if not (
+            self.is_private() and _is_dense(self.value) and (not earlier or earlier.is_private)
+        ):
+            return Sum((), self.take(self), True)
+        layer, self.layer, self.residual = self.layer, None, None
+        total = sums.defer(layer, self.take(self))
+        return total.plus(earlier) if earlier else total
+
+    def settle(self, value: Any) -> Any:
+        """The ordinary value of what may be a `Sum`."""
+        return value.evaluate() if type(value) is Sum else value
 
     def fits(self, other: Any, left: Any) -> bool:
         """Whether the sum has the shape, dtype and memory layout of the layer's own output."""
@@ -185,6 +234,7 @@ class Chain:
         if self.layer is not None:
             self.finish()
         self.layer, self.normalize, self.gates_only = layer, normalize, gates_only
+        self.extends = not is_dynamo_compiling() and isinstance(layer, _BatchNorm)
         return self
 
     def absorb(self, activation: Activation | None) -> bool:
@@ -195,36 +245,40 @@ class Chain:
                 return False
             if self.gates_only and activation[0] not in ("relu", "relu6") and not self.is_private():
                 return False
-            self.activation = activation
-            if not (activation[0] in POOLED and self.can_pool()):
-                self.finish()
+            if self.activation is not None:
+                return False
+            if activation[0] == "prelu" and not (self.takes_prelu(activation)):
+                return False
+            if self.extends and self.residual is None:
+                self.activation = activation
+            else:
+                self.finish(activation)
         return True
 
-    def can_pool(self) -> bool:
-        """Whether a pool could join the layer that is waiting."""
-        return (
-            (self.normalize is run_layer or self.normalize is OUR_FORWARDS[0])
-            and self.residual is None
-            and self.value.dim() == 4
-            and not is_dynamo_compiling()
-        )
+    def takes_prelu(self, activation: Activation) -> bool:
+        return not is_dynamo_compiling() and stands_for_module(activation, self.value)
 
     def pool(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Run the waiting layer together with `callee`, if that is a pool which can join it."""
-        if self.layer is None or not self.can_pool():
+        if self.layer is None or self.residual is not None or not self.is_ordinary():
             return False
-        if (window := pool_meaning(callee, args, kwargs)) is None:
+        if self.value.dim() != 4 or (window := pool_meaning(callee, args, kwargs)) is None:
             return False
         layer, activation = self.layer, self.activation
         self.layer = self.activation = self.source = None
         self.value = run_pooled(layer, self.value, activation, window)
         return True
 
-    def finish(self) -> None:
+    def finish(self, activation: Activation | None = None) -> None:
         """Run the layer that is waiting."""
-        layer, activation, residual = self.layer, self.activation, self.residual
-        self.layer = self.activation = self.residual = self.source = None
-        self.value = self.normalize(layer, self.value, activation, residual)
+        layer, residual = self.layer, self.residual
+        if self.activation is not None:
+            activation = self.activation if residual is None else adding_last(self.activation)
+        self.layer = self.residual = self.activation = self.source = None
+        if type(residual) is Sum:
+            self.value = sums.add_to(residual, layer, self.value, activation)
+        else:
+            self.value = self.normalize(layer, self.value, activation, residual)
 
     def is_private(self) -> bool:
         """Whether the value is a new tensor, which nobody else holds."""
@@ -237,7 +291,7 @@ class Chain:
         return (
             self.layer is not None
             and self.residual is None
-            and self.activation is None
+            and self.activation is None  # a layer in the callee could fuse more with the sum
             and self.is_private()
             and is_bystander(callee, self.layer)
         )
@@ -246,11 +300,25 @@ class Chain:
         """`callee(value)`, which computes a residual."""
         if not (type(value) is Tensor and self.can_wait_for(callee)):
             self.wait_no_longer()
+        self.last_beside = callee
         try:
             return callee(value)
         except Exception:
             self.wait_no_longer()
             raise
+
+    def branch(self, callee: Any, value: Any, follows_beside: bool) -> Any:
+        """`beside`, whose result may be a `Sum`."""
+        if not (type(value) is Tensor and self.takes_sums() and self.can_wait_for(callee)):
+            return self.beside(callee, value)
+        other = Chain().start(value)
+        other.source = self.last_beside if follows_beside else None
+        try:
+            result = other.call(callee, other).defer()
+        except Exception:
+            self.wait_no_longer()
+            raise
+        return result if type(result) is Sum and result.branches else self.settle(result)
 
     def read(self, holder: Any, name: str, *default: Any) -> Any:
         """`getattr`. A property may do anything, and a tensor may be one of the layer's buffers."""

@@ -34,6 +34,22 @@ def is_waiting() -> ast.expr:
     return ast.Compare(field("layer"), [ast.IsNot()], [ast.Constant(None)])
 
 
+def is_step(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Call) and ast.dump(node.func) == ast.dump(field(name))
+
+
+def as_branch(node: Any) -> ast.expr:
+    """A guarded expression, changed so that its value may be a `Sum`."""
+    if isinstance(node, ast.IfExp):
+        return ast.copy_location(
+            ast.IfExp(node.test, as_branch(node.body), as_branch(node.orelse)), node
+        )
+    if not is_step(node, "beside"):
+        return node
+    follows = ast.Constant(is_step(node.args[1], "beside"))
+    return ast.copy_location(step("branch", *node.args, follows), node)
+
+
 class Expressions:
     """No method changes the tree that it is given, so a caller may try one and drop the result."""
 
@@ -145,12 +161,12 @@ class Expressions:
         name = "call_with" if args or keywords else "call"
         return self.at(node, step(name, callee, inner, *args, keywords=keywords))  # type: ignore[arg-type]
 
-    def sum(self, node: ast.expr, left: ast.expr, right: ast.expr, function: Any) -> Any:
+    def sum(self, node: ast.AST, left: ast.expr, right: ast.expr, function: Any) -> Any:
         """`left`, which is steps, plus `right`. If no layer waits in `left`, one in `right` may."""
         other = self.guarded(right, calls=True)
         if other is None:
             return None
-        swapped = self.started(right)
+        other, swapped = as_branch(other), self.started(right)
         if swapped is None:
             return self.at(node, step("add", left, other, function))
         tests = [ast.Compare(step("start", left), [ast.Is()], [load(CHAIN)]), is_waiting()]
@@ -158,7 +174,7 @@ class Expressions:
             tests.append(step("can_wait_for", callee))
         waits = ast.BoolOp(ast.And(), tests)
         first = step("add", load(CHAIN), other, function)
-        second = step("add", step("take", load(CHAIN)), swapped, function)
+        second = step("add", step("defer"), swapped, function)
         return self.at(node, ast.IfExp(waits, first, second))
 
     def guarded(self, node: ast.expr, calls: bool = False) -> ast.expr | None:

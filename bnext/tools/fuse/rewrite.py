@@ -22,7 +22,18 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from . import source
-from .expressions import ADD, CHAIN, IADD, Expressions, field, is_waiting, load, step
+from .expressions import (
+    ADD,
+    CHAIN,
+    IADD,
+    Expressions,
+    as_branch,
+    field,
+    is_step,
+    is_waiting,
+    load,
+    step,
+)
 from .liveness import annotate, live_after, mentions, names
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -52,6 +63,8 @@ def rewrite(function: FunctionType) -> Rewritten | None:
     continues = code.co_argcount > 1 and code.co_varnames[1] in rewriter.holders
     rewriter.held = code.co_varnames[1] if continues else None
     node.body = rewriter.block(node.body) + rewriter.release(node.body[-1])
+    if rewriter.sums:
+        node = _Settler(rewriter.sums).visit(node)
     if not any(getattr(part, "attr", "") in ("call", "call_with") for part in ast.walk(node)):
         return None
     # `super()` takes the first argument for `self`, and that will be the chain.
@@ -65,6 +78,23 @@ def rewrite(function: FunctionType) -> Rewritten | None:
     return Rewritten(rebuilt, continues)
 
 
+class _Settler(ast.NodeTransformer):
+    """Wherever one of these variables is read, but for `chain.add`, a `Sum` becomes its tensor."""
+
+    def __init__(self, variables: set[str]) -> None:
+        self.variables = variables
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if not (is_step(node, "add") or is_step(node, "settle")):
+            return self.generic_visit(node)
+        node.args = [each if isinstance(each, ast.Name) else self.visit(each) for each in node.args]
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        is_read = node.id in self.variables and isinstance(node.ctx, ast.Load)
+        return ast.copy_location(step("settle", node), node) if is_read else node
+
+
 class _Rewriter(Expressions):
     """Walks the statements in order."""
 
@@ -73,6 +103,15 @@ class _Rewriter(Expressions):
         code = function.__code__
         self.holders = set(code.co_varnames[1:]) - set(code.co_cellvars)
         """The variables that may be held. An inner function could read any other at any time."""
+        self.sums: set[str] = set()
+        """The variables that may be a `Sum`."""
+        parts = list(ast.walk(node))
+        # `_Settler` cannot wrap the target of `+=` or a pattern, and a context may change a stream.
+        self.may_be_sums = self.holders - {
+            ast.unparse(part.target) for part in parts if isinstance(part, ast.AugAssign)
+        }
+        if any(isinstance(part, ast.With | ast.Match) for part in parts):
+            self.may_be_sums = set()
         self.loop_end: list[ast.stmt] = []
         self.carried: str | None = None
         """The variable that may stay held from one round of the innermost loop to the next."""
@@ -91,13 +130,20 @@ class _Rewriter(Expressions):
         match node:
             case ast.Assign([ast.Name(target)], value):
                 return self.assignment(node, target, value)
-            case ast.AugAssign(ast.Name(target), ast.Add(), value) if target == self.held and (
-                other := self.guarded(value, calls=True)
+            case ast.AugAssign(ast.Name(target), ast.Add(), value) if (
+                target == self.held and self.guarded(value, calls=True)
             ):
-                fused = _assign(target, step("add", load(target), other, load(IADD)))
+                fused = _assign(target, self.sum(node, load(target), value, load(IADD)))
+                if self.started(value):
+                    return [fused]
                 plain = self.release(node) + self.statement(node)
                 self.held = target
                 return [ast.If(is_waiting(), [fused], plain)]
+            case ast.AugAssign(ast.Name(target), ast.Add(), value) if target in self.holders and (
+                steps := self.started(value)
+            ):
+                before, self.held = self.release(node), target
+                return [*before, _assign(target, step("add", load(target), steps, load(IADD)))]
             case ast.Expr(ast.Call(ast.Attribute(inner, name)) as call) if (
                 self.is_held(inner) and name.endswith("_") and (steps := self.continued(call))
             ):
@@ -134,6 +180,9 @@ class _Rewriter(Expressions):
             if self.makes_residual(node, target) and (guarded := self.guarded(value, calls=True)):
                 plain = [*self.release(node), _assign(target, self.ordinary(value))]
                 self.held = held
+                if target in self.may_be_sums:
+                    self.sums.add(target)
+                    guarded = as_branch(guarded)
                 return [ast.If(is_waiting(), [_assign(target, guarded)], plain)]
         before, result, is_steps = self.value(node, value, target)
         if is_steps and target not in self.holders:
@@ -170,9 +219,10 @@ class _Rewriter(Expressions):
             self.held = entry
             arms.append((self.block(body), self.held))
         joining = [arm for arm in arms if not (arm[0] and isinstance(arm[0][-1], _LEAVES))]
-        # If the arms end with different variables, keep a live one: the old one if possible.
+        # If the arms end with different variables, keep the live one that is next used, or else
+        # the old one.
         ends = [held for _, held in joining if held in live_after(node)]
-        kept = entry if entry in ends else next(iter(ends), None)
+        kept = min(ends, key=lambda held: (self.next_use(node, held), held != entry), default=None)
         for body, self.held in joining:
             body += [] if self.held == kept else self.release(node)
         (node.body, _), (node.orelse, _) = arms
@@ -233,6 +283,12 @@ class _Rewriter(Expressions):
         found: Any = self.lookup(node.func) if isinstance(node, ast.Call) else None
         is_torchs = str(getattr(found, "__module__", "")).startswith("torch.")
         return is_torchs or found is contextlib.nullcontext or found is warnings.catch_warnings
+
+    def next_use(self, node: ast.stmt, variable: str | None) -> float:
+        """The first line after the statement that mentions the variable."""
+        later = (each for each in self.simple if each.lineno > (node.end_lineno or 0))
+        lines = (each.lineno for each in later if variable in {n.id for n in mentions(each)})
+        return next(lines, float("inf"))
 
     def makes_residual(self, node: ast.stmt, target: str) -> bool:
         """Whether `target` is about to be added to the held variable. A wrong guess costs speed."""
