@@ -87,7 +87,7 @@ def backward(saved: Saved, grad: Tensor, needs: tuple[bool, ...], /) -> tuple[Te
     no branches, and does not add last: neither changes what backward does for one layer.
     """
 
-def backward_over(saved: Saved, grad: Tensor, needs: Needs, /) -> tuple[Tensor, ...]:
+def backward_over(saved: Saved, grad: Tensor, needs: tuple[bool, ...], /) -> tuple[Tensor, ...]:
     """`backward`, which may write the gradient of x over `grad`."""
 
 def pool(

@@ -7,6 +7,9 @@ import torch
 from backends import ROOT, Backend
 from cases import UNDER_ASAN, Case, build, run
 from emulator import as_card, without
+from torch import nn
+
+import bnext
 
 pytestmark = pytest.mark.skipif(UNDER_ASAN, reason="the build for ASan has no race checker")
 
@@ -38,6 +41,9 @@ def run_situations(emulator):
         with Backend("emulated", schedule, emulator).selected(), as_card(emulator, "H100", sms=2):
             emulator.force_cuda_plan(schedule, **settings)
             run(build(case, "cpu"))
+    with Backend("emulated", "auto", emulator).selected():
+        pooled = bnext.BatchNormActPool(bnext.BatchNorm2d(2), "relu", nn.MaxPool2d(2))
+        pooled(torch.randn(2, 2, 4, 4)).sum().backward()
 
 
 def test_the_kernels_as_written_have_no_race(emulator):

@@ -116,8 +116,9 @@ class _Rewriter(Expressions):
         self.carried: str | None = None
         """The variable that may stay held from one round of the innermost loop to the next."""
         self.in_context = False
+        self.ifs = [part for part in parts if isinstance(part, ast.If)]
         self.simple = sorted(
-            (n for n in ast.walk(node) if isinstance(n, ast.Assign | ast.AugAssign | ast.Return)),
+            (part for part in parts if isinstance(part, ast.Assign | ast.AugAssign | ast.Return)),
             key=_position,
         )
 
@@ -285,8 +286,10 @@ class _Rewriter(Expressions):
         return is_torchs or found is contextlib.nullcontext or found is warnings.catch_warnings
 
     def next_use(self, node: ast.stmt, variable: str | None) -> float:
-        """The first line after the statement that mentions the variable."""
-        later = (each for each in self.simple if each.lineno > (node.end_lineno or 0))
+        """The first later line that mentions the variable, and that no later `if` can skip."""
+        end = node.end_lineno or 0
+        skippable = {part for each in self.ifs if each.lineno > end for part in ast.walk(each)}
+        later = (each for each in self.simple if each.lineno > end and each not in skippable)
         lines = (each.lineno for each in later if variable in {n.id for n in mentions(each)})
         return next(lines, float("inf"))
 
