@@ -48,7 +48,7 @@ PATHS = {
     "folded planes": (Case((20_011, 3, 5)), lambda p: p["fold"] > 1 and p["block_parts"] > 1),
     "folded rows": (Case((90_001, 3)), lambda p: p["fold"] > 1 and p["block_parts"] > 1),
     "ragged rows": (Case((4_099, 65)), lambda p: p["fold"] * 65 % 32 and p["block_parts"] > 1),
-    "wide rows": (Case((70, 9001)), lambda p: p["block_parts"] > 1 and p["channel_parts"] > 1),
+    "wide rows": (Case((260, 2501)), lambda p: p["block_parts"] > 1 and p["channel_parts"] > 1),
 }
 FEATURES = [
     {"activation": "relu", "residual": True, "mask": "random"},

@@ -10,8 +10,9 @@ namespace {
 constexpr int64_t longest_segment = 4096;
 // Enough to balance the largest machines.
 constexpr int64_t most_blocks = 256;
-// A group's coefficients and sums stay in the first two cache levels.
-constexpr int64_t most_columns = 2048, most_planes = 128;
+// A group's coefficients and sums stay in the first two cache levels. Where a band has only a few
+// rows to spread their loads over, they stay in the first.
+constexpr int64_t most_columns = 2048, most_single_columns = 1024, most_planes = 128;
 // A group of each of up to five tensors stays in a 1 MB second-level cache between the passes.
 constexpr int64_t group_bytes = 128 << 10;
 // Shorter contiguous reads defeat the hardware prefetcher.
@@ -74,13 +75,15 @@ void lay_out_columns(Layout& layout) {
   layout.width = layout.fold * shape.channels * shape.inner;
   layout.rows = ceil_div(shape.outer, layout.fold);
   // A band repays a kernel call, and the loading of its coefficients. Repeated ones come from
-  // further.
-  layout.band =
-      std::max<int64_t>(shape.inner > 1 ? 8 : 4, 2048 / round_up(layout.width, widest_pack));
-  // Ending a block costs as much as a few rows.
-  layout.blocks = count_blocks(std::min(layout.rows / 32, shape.elements() / 16384));
+  // further. But a band and the next, which is being prefetched, must fit the first-level cache.
+  const int64_t fewest_rows = shape.inner > 1 ? 8 : layout.element_bytes > 2 ? 2 : 4;
+  layout.band = std::max(fewest_rows, 2048 / round_up(layout.width, widest_pack));
+  // Ending a block costs as much as several rows. Wide rows are divided by their channels too.
+  const int64_t block_rows = shape.inner == 1 && shape.channels >= 256 ? 128 : 32;
+  layout.blocks = count_blocks(std::min(layout.rows / block_rows, shape.elements() / 16384));
   layout.unit = layout.fold > 1 ? shape.channels : widest_pack / std::gcd(shape.inner, widest_pack);
-  const int64_t units = std::max<int64_t>(1, most_columns / shape.inner / layout.unit);
+  const int64_t columns = shape.inner == 1 ? most_single_columns : most_columns;
+  const int64_t units = std::max<int64_t>(1, columns / shape.inner / layout.unit);
   layout.widest_group = std::min(units, ceil_div(shape.channels, layout.unit)) * layout.unit;
 }
 

@@ -203,8 +203,9 @@ class Walker {
   void walk_bands(Range rows, int64_t columns) const {
     const int64_t width = layout_.width, band = layout_.band, whole = columns / size * size;
     const int64_t first = channels_.begin * layout_.shape.inner;
-    // Whole rows prefetch the next band, and parts of rows prefetch along themselves.
-    const int64_t lead = columns == width ? band * width : lead_bytes / 2 / layout_.element_bytes;
+    // Parts of rows of planes prefetch along themselves, and all others prefetch the next band.
+    const bool along = columns < width && layout_.shape.inner > 1;
+    const int64_t lead = along ? lead_bytes / 2 / layout_.element_bytes : band * width;
     const auto cursor = [&](int64_t row, int64_t column) {
       const int64_t element = row * width + first + column;
       return Cursor{element, row * layout_.gate_pitch() + first + column,
