@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
 
 from .. import _native
 from .._torch.compiler import inline_only
-from .._torch.state import has_storage, is_observed, keeps_graph
+from .._torch.ownership import holders, is_alone
 from ..activations import zero_masked
-from ..call import Call, EagerFusion, Fusion, Gradients, Saved, differentiable, needs_grad
+from ..call import Call, EagerFusion, Fusion, Saved, differentiable, needs_grad
 from ..saving import outputs, sweep
 from . import gradients, kernels
 
@@ -70,24 +69,6 @@ def _map(branches: Sequence[Branch], residual: Any, fusion: Fusion, gated: bool)
     return y, stats, gates
 
 
-def _is_raw(grad: Tensor) -> bool:
-    """Whether backward may call the kernels behind torch's back."""
-    return (
-        not (is_dynamo_compiling() or is_grad_enabled() or is_observed())
-        and type(grad) is Tensor
-        and has_storage(grad)
-    )
-
-
-def _backward(saved: Saved, grad: Tensor, needs: Any) -> Gradients:
-    return (_native.kernels.backward if _is_raw(grad) else gradients.backward)(saved, grad, needs)
-
-
-def _release(ctx: Any) -> None:
-    if not is_dynamo_compiling() and not keeps_graph():
-        ctx.state = ctx.output = None
-
-
 class LayerFunction(torch.autograd.Function):
     """It takes `differentiable(call)`, the slope, and then the call."""
 
@@ -113,19 +94,22 @@ class LayerFunction(torch.autograd.Function):
         call = Call(x, weight, bias, residual, mask, None, None, None, *settings)
         saved = Saved(call, stats, gates, strides)
         grads: Any
-        if slope is None:
-            grads, by_slope = _backward(saved, grad, needs), None
-        elif _is_raw(grad):
-            fusion = EagerFusion("prelu", 1.0, slope=slope.expand(x.size(1)))
-            saved = saved._replace(call=call._replace(fusion=fusion))
-            *grads, by_slope = _native.kernels.backward(saved, grad, (*needs, need_slope))
+        if gradients.is_raw(grad):
+            owns_grad = not (need_residual and adds_last) and is_alone(holders(grad))
+            if slope is not None:
+                fusion = EagerFusion("prelu", 1.0, slope=slope.expand(x.size(1)))
+                saved = saved._replace(call=call._replace(fusion=fusion))
+                needs = *needs, need_slope
+            grads = gradients.raw(saved, grad, needs, owns_grad)
+        elif slope is None:
+            grads = gradients.backward(saved, grad, needs)
         else:
-            grads, by_slope = gradients.through_prelu(saved, slope, grad, needs)
-        by_x, by_weight, by_bias, by_residual = grads
+            grads = gradients.through_prelu(saved, slope, grad, needs)
+        by_x, by_weight, by_bias, by_residual, *by_channel = grads
         if need_residual and adds_last:
             by_residual = zero_masked(grad, mask)
-        by_slope = by_slope.sum_to_size(slope.shape).to(slope.dtype) if need_slope else None  # type: ignore[union-attr]
-        _release(ctx)
+        by_slope = by_channel[0].sum_to_size(slope.shape).to(slope.dtype) if need_slope else None
+        gradients.release(ctx)
         return by_x, by_weight, by_bias, by_residual, by_slope, None
 
 
@@ -152,15 +136,22 @@ class SumFunction(torch.autograd.Function):
         gates, *tensors = ctx.saved_tensors
         layers, strides, fusion = ctx.state
         _, need_residual, *wanted = ctx.needs_input_grad
-        by_residual, grads = None, []
+        by_residual, grads, last = None, [], len(layers) - 1
+        is_raw = gradients.is_raw(grad)
+        is_passed_on = need_residual and gates is None
+        owns_grad = is_raw and not is_passed_on and is_alone(holders(grad))
         for index, (stats, bias, batch_stats, eps) in enumerate(layers):
             x, weight = tensors[2 * index : 2 * index + 2]
             call = Call(x, weight, bias, batch_stats=batch_stats, eps=eps, fusion=fusion)
             needs = *wanted[3 * index : 3 * index + 3], need_residual and index == 0
-            *own, gated = _backward(Saved(call, stats, gates, strides), grad, needs)
+            saved = Saved(call, stats, gates, strides)
+            if is_raw:
+                *own, gated = gradients.raw(saved, grad, needs, owns_grad and index == last)
+            else:
+                *own, gated = gradients.backward(saved, grad, needs)
             by_residual = gated if index == 0 else by_residual
             grads += own
-        _release(ctx)
+        gradients.release(ctx)
         return None, by_residual, *grads
 
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
 
 from .. import _native
 from .._torch.compiler import inline_only
-from .._torch.state import has_storage, is_observed, keeps_graph
+from .._torch.ownership import holders, is_alone
 from ..call import Call, EagerFusion, Saved, differentiable, needs_grad, new
 from ..saving import outputs, sweep
 from . import gradients, kernels
@@ -103,14 +102,7 @@ class InstanceNormFunction(torch.autograd.Function):
         x, weight, residual, gates = ctx.saved_tensors
         bias, flat_weight, flat_bias, eps, fusion = ctx.state
         samples, needs = x.shape[0], ctx.needs_input_grad[:-1]
-        compiling = is_dynamo_compiling()
-        visibly = (
-            compiling
-            or is_grad_enabled()
-            or is_observed()
-            or type(grad) is not Tensor
-            or not has_storage(grad)
-        )
+        visibly = not gradients.is_raw(grad)
         if visibly:  # these may be differentiated, and forward's copies have no history
             flat_weight, flat_bias = _repeated(weight, samples), _repeated(bias, samples)
         # Saved-tensor hooks may have changed the strides.
@@ -123,9 +115,9 @@ class InstanceNormFunction(torch.autograd.Function):
         if visibly:
             grads = gradients.backward(saved, grad.reshape(flat.shape), needs)
         else:
-            grads = _native.kernels.backward(saved, _contiguous(grad).view_as(flat), needs)
-        if not compiling and not keeps_graph():
-            ctx.state = ctx.stats = ctx.output = None
+            owns_grad = not grad.is_contiguous() or is_alone(holders(grad))  # a copy is ours too
+            grads = gradients.raw(saved, _contiguous(grad).view_as(flat), needs, owns_grad)
+        gradients.release(ctx)
         by_x, by_weight, by_bias, by_residual = grads
         if samples > 1:
             by_weight = by_weight if by_weight is None else by_weight.view(samples, -1).sum(0)

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
 
 from .. import _native
 from .._torch.compiler import inline_only
-from .._torch.state import has_storage, is_observed, keeps_graph
+from .._torch.ownership import holders, is_alone
 from ..call import Call, Saved, differentiable, new
 from ..saving import outputs, sweep
 from . import gradients
@@ -87,20 +86,12 @@ class BatchNormFunction(torch.autograd.Function):
         saved = new(Saved, (call, stats, gates, strides))
         need_x, need_weight, need_bias, need_residual, _ = ctx.needs_input_grad
         needs = need_x, need_weight, need_bias, need_residual
-        compiling = is_dynamo_compiling()
-        if (
-            compiling
-            or is_grad_enabled()
-            or is_observed()
-            or type(grad) is not Tensor
-            or not has_storage(grad)
-        ):
-            grads = gradients.backward(saved, grad, needs)
+        if gradients.is_raw(grad):
+            owns_grad = is_alone(holders(grad))
+            grads = gradients.raw(saved, grad, needs, owns_grad)
         else:
-            grads = _native.kernels.backward(saved, grad, needs)
-        # Autograd frees only what was saved, and a training loop may keep every step's loss.
-        if not compiling and not keeps_graph():
-            ctx.state = ctx.output = None
+            grads = gradients.backward(saved, grad, needs)
+        gradients.release(ctx)
         return *grads, None
 
 

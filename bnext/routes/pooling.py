@@ -8,12 +8,10 @@ those, and is then the layer's usual one.
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor
 
 from .. import _native
 from .._torch.compiler import inline_only
-from .._torch.state import has_storage, is_observed, keeps_graph
 from ..call import Call, Saved, needs_grad
 from ..moments import widen
 from ..saving import sweep
@@ -74,14 +72,7 @@ class PooledFunction(torch.autograd.Function):
         call = Call(x, weight, bias, batch_stats=batch_stats, eps=eps, fusion=fusion)
         need_x, need_weight, need_bias, _, _ = ctx.needs_input_grad
         saved, needs = Saved(call, stats, None, None), (need_x, need_weight, need_bias, False)
-        compiling = is_dynamo_compiling()
-        if (
-            compiling
-            or is_grad_enabled()
-            or is_observed()
-            or type(grad) is not Tensor
-            or not has_storage(grad)
-        ):
+        if not gradients.is_raw(grad):
             grads = gradients.backward(saved, _unpool_visibly(grad, taps, window, x), needs)
         else:
             taps = taps.contiguous(memory_format=layout)  # a saved-tensor hook may have changed it
@@ -90,9 +81,8 @@ class PooledFunction(torch.autograd.Function):
                 _native.kernels.copy(given, grad)
             full = torch.empty_like(x, memory_format=layout)
             _native.kernels.unpool(grad, taps, window.size, window.padding, full)
-            grads = _native.kernels.backward_over(saved, full, needs)
-        if not compiling and not keeps_graph():
-            ctx.state = None
+            grads = gradients.raw(saved, full, needs, owns_grad=True)
+        gradients.release(ctx)
         return *grads[:3], None, None
 
 

@@ -211,7 +211,6 @@ static py::tuple run_backward(py::handle saved_tuple, py::handle grad_object,
   Layout& layout = inputs.layout;
   const Tensor grad = has_x ? layout.elements(Tensor::read(grad_object)) : inputs.x;
   require(bool(grad), "the gradient is missing");
-  if (owns_grad) layout.give_away(grad);
   require((weight || !needs.weight) && (bias || !needs.bias) && (inputs.slope || !needs.slope),
           "a parameter is missing");
   require(!gates || (call.activation.is_clamp() && gates.has_type(dlpack::unsigned_integer, 8) &&
@@ -220,6 +219,7 @@ static py::tuple run_backward(py::handle saved_tuple, py::handle grad_object,
           "the gates do not belong to this input");
 
   const bool residual_is_grad = !activated && !inputs.mask;
+  if (owns_grad && !(needs.residual && residual_is_grad)) layout.give_away(grad);
   const Tensor grad_x = needs.x ? layout.new_output() : Tensor();
   const Tensor grad_residual = needs.residual && !residual_is_grad ? layout.new_output() : Tensor();
   const Tensor grad_weight = needs.weight ? weight.empty_like() : Tensor();
