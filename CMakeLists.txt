@@ -21,6 +21,7 @@ include_directories(csrc)
 function(add_binding name)
   file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/binding/*.cpp)
   pybind11_add_module(${name} NO_EXTRAS ${sources})
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)  # parse pybind11 once
   target_compile_definitions(${name} PRIVATE BNEXT_MODULE=${name})
   target_compile_options(${name} PRIVATE -Wall -Wextra -O2)
   target_link_libraries(${name} PRIVATE ${ARGN})

@@ -205,12 +205,24 @@ void backward(const Operands& given_operands, const Tile& given_tile) {
   });
 }
 
+// Whether kernels for T are worth their time to compile with constant features. In float64, and on
+// an x86 without AVX2, the arithmetic of a pack hides most of the tests.
+#if defined(__x86_64__) && !defined(__AVX2__)
+template <class T>
+constexpr bool specialises = false;
+#else
+template <class T>
+constexpr bool specialises = !std::is_same_v<T, double>;
+#endif
+
 // Calls instance(features), with `features` as a constant if it is among Common.
-template <unsigned... Common, class Instance>
-Kernel specialise(unsigned features, Instance instance) {
+template <class T, unsigned... Common, class Instance>
+Kernel specialise([[maybe_unused]] unsigned features, Instance instance) {
   Kernel kernel = instance(std::integral_constant<unsigned, any_features>{});
-  ((features == Common ? kernel = instance(std::integral_constant<unsigned, Common>{}) : kernel),
-   ...);
+  if constexpr (specialises<T>) {
+    ((features == Common ? kernel = instance(std::integral_constant<unsigned, Common>{}) : kernel),
+     ...);
+  }
   return kernel;
 }
 
@@ -243,18 +255,19 @@ Kernel moments_kernel(DType dtype, const Operands& operands) {
 
 Kernel forward_kernel(DType dtype, const Operands& operands) {
   return dispatch(dtype, operands.activation, [&](auto element, auto functor) {
+    using T = decltype(element);
     using Act = decltype(functor);
     const auto instance = [](auto features) -> Kernel {
-      return forward<decltype(element), Act, decltype(features)::value>;
+      return forward<T, Act, decltype(features)::value>;
     };
     if constexpr (std::is_same_v<Act, Identity>) {
-      return specialise<0, with_mask, with_residual, with_branch>(operands.features, instance);
+      return specialise<T, 0, with_mask, with_residual, with_branch>(operands.features, instance);
     } else if constexpr (std::is_same_v<Act, Relu>) {
-      return specialise<0, with_mask, with_residual, with_residual | with_gates,
+      return specialise<T, 0, with_mask, with_residual, with_residual | with_gates,
                         with_branch | with_gates, with_branch | with_residual | with_gates>(
           operands.features, instance);
     } else {
-      return specialise<0>(operands.features, instance);
+      return specialise<T, 0>(operands.features, instance);
     }
   });
 }
@@ -263,19 +276,20 @@ Kernel backward_kernel(DType dtype, const Operands& operands) {
   constexpr unsigned trains = with_grad_x | with_correction;
   const Activation activation = operands.features & with_gates ? Activation{} : operands.activation;
   return dispatch(dtype, activation, [&](auto element, auto functor) {
+    using T = decltype(element);
     using Act = decltype(functor);
     const auto instance = [](auto features) -> Kernel {
-      return backward<decltype(element), Act, decltype(features)::value>;
+      return backward<T, Act, decltype(features)::value>;
     };
     if constexpr (std::is_same_v<Act, Identity>) {
-      return specialise<with_sums, trains, with_mask | with_sums, with_mask | trains,
+      return specialise<T, with_sums, trains, with_mask | with_sums, with_mask | trains,
                         with_gates | with_sums, with_gates | trains,
                         with_gates | trains | with_grad_residual>(operands.features, instance);
     } else if constexpr (std::is_same_v<Act, Relu>) {
-      return specialise<with_sums, trains, with_mask | with_sums, with_mask | trains>(
+      return specialise<T, with_sums, trains, with_mask | with_sums, with_mask | trains>(
           operands.features, instance);
     } else {
-      return specialise<with_sums, trains>(operands.features, instance);
+      return specialise<T, with_sums, trains>(operands.features, instance);
     }
   });
 }

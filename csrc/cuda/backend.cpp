@@ -80,9 +80,13 @@ auto with_dtype(DType dtype, Use use) {
   }
 }
 
+bool is_mish(const Problem& problem) {
+  return host::Listed(problem.activation.kind) == host::Listed::mish;
+}
+
 Variant simplest_variant(const Forward& problem) {
   if (problem.branches[0].x) return Variant::branches;
-  if (problem.adds_last) return Variant::late_add;
+  if (problem.adds_last || is_mish(problem)) return Variant::further;
   if (problem.gates && !problem.residual) return Variant::general;
   if (problem.activation.kind == ActivationKind::relu)
     return problem.residual ? Variant::add_relu : Variant::relu;
@@ -92,9 +96,10 @@ Variant simplest_variant(const Forward& problem) {
 
 Variant simplest_variant(const Backward& problem) {
   const ActivationKind kind = problem.activation.kind;
+  if (is_mish(problem)) return Variant::mish;
   if (!problem.batch_stats || !problem.grad_x || problem.residual) return Variant::general;
-  if (problem.gates) return problem.grad_residual ? Variant::add_relu : Variant::branches;
-  if (problem.grad_residual) return Variant::general;
+  if (problem.gates && problem.grad_residual) return Variant::add_relu;
+  if (problem.gates || problem.grad_residual) return Variant::general;
   return kind == ActivationKind::identity ? Variant::plain
          : kind == ActivationKind::relu   ? Variant::relu
                                           : Variant::general;
@@ -102,10 +107,7 @@ Variant simplest_variant(const Backward& problem) {
 
 template <class Direction>
 Kernel<Direction> choose_kernel(const Direction& problem, const Plan& plan) {
-  const auto kind = host::Listed(problem.activation.kind);
-  const Variant variant = kind == host::Listed::mish    ? Variant::mish
-                          : kind == host::Listed::prelu ? Variant::prelu
-                                                        : simplest_variant(problem);
+  const Variant variant = problem.negative_slope.data ? Variant::prelu : simplest_variant(problem);
   return with_dtype(problem.dtype, [&](auto dtype) {
     return find_kernel<Direction, dtype.value>(variant, plan.checked);
   });

@@ -14,13 +14,9 @@ struct Column<PreluSums<Real>, Real> : Column<GradSums<Real>, Real> {
   }
 };
 
-constexpr bool backward_has_options(Variant variant) {
-  return variant >= Variant::general && variant != Variant::branches;
-}
-
 template <DType dtype, Variant variant, bool is_checked>
-struct BackwardPass : Pass<dtype, variant, is_checked, backward_has_options(variant)> {
-  using Base = Pass<dtype, variant, is_checked, backward_has_options(variant)>;
+struct BackwardPass : Pass<dtype, variant, is_checked> {
+  using Base = Pass<dtype, variant, is_checked>;
   using Base::lanes, Base::checked, Base::is_prelu;
   using typename Base::Elements, typename Base::Real, typename Base::Values, typename Base::Loaded;
   using Direction = Backward;
@@ -51,7 +47,7 @@ struct BackwardPass : Pass<dtype, variant, is_checked, backward_has_options(vari
     return {Base::source(needs_x ? problem.x : nullptr, true),
             {problem.grad, true},
             Base::source(problem.residual, false),
-            Base::source(problem.gates, Base::adds || variant == Variant::branches)};
+            Base::source(problem.gates, Base::adds)};
   }
 
   BNEXT_DEVICE Channel read_channel(int64_t channel, bool) const {

@@ -6,8 +6,8 @@
 namespace bnext::cuda {
 
 template <DType dtype, Variant variant, bool is_checked>
-struct ForwardPass : Pass<dtype, variant, is_checked, variant >= Variant::general> {
-  using Base = Pass<dtype, variant, is_checked, variant >= Variant::general>;
+struct ForwardPass : Pass<dtype, variant, is_checked> {
+  using Base = Pass<dtype, variant, is_checked>;
   using Base::lanes, Base::checked;
   using typename Base::Elements, typename Base::Real, typename Base::Values, typename Base::Loaded;
   using Direction = Forward;

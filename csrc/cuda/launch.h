@@ -112,12 +112,11 @@ enum class Variant : uint8_t {
   plain,  // no activation, and no residual
   relu,
   add_relu,  // in backward, with gates and the residual's gradient
-  general,   // any options, and any activation but the next two
-  mish,      // this and the next take any options, and adds_last
+  general,   // any options, and any activation but mish and prelu
+  mish,      // backward only. This and the rest take any options too
+  further,   // forward only: `general`, with mish and adds_last
   prelu,
-  late_add,  // forward only: `general` with adds_last
-  branches,  // forward adds a branch; backward, for batch statistics, writes grad_x alone from
-             // gates
+  branches,  // forward only: adds a normalised branch
 };
 
 // A block transposes one square tile.

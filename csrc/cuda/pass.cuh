@@ -15,11 +15,11 @@ struct WithSlope : Coefficients {
   LeakyRelu<Real> prelu;
 };
 
-template <DType dtype, Variant variant, bool is_checked, bool takes_options>
+template <DType dtype, Variant variant, bool is_checked>
 struct Pass {
   static constexpr bool checked = is_checked;
-  static constexpr bool has_options = takes_options, adds = variant == Variant::add_relu,
-                        is_prelu = variant == Variant::prelu;
+  static constexpr bool has_options = variant >= Variant::general,
+                        adds = variant == Variant::add_relu, is_prelu = variant == Variant::prelu;
   using Elements = Format<dtype>;
   using Real = typename Elements::Real;
   using Values = typename Elements::Values;
@@ -56,7 +56,9 @@ struct Pass {
     } else {
       with_activation<Real>(activation, [&](auto functor) {
         using Functor = decltype(functor);
-        if constexpr (!std::is_same_v<Functor, Mish> && !std::is_same_v<Functor, Prelu>)
+        constexpr bool is_further = std::is_same_v<Functor, Mish>;
+        if constexpr (!std::is_same_v<Functor, Prelu> &&
+                      (!is_further || variant == Variant::further))
           in_all_lanes(functor);
       });
     }
