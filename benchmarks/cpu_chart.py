@@ -1,4 +1,4 @@
-"""Draw the README's chart from the JSON files that layers.py writes on the CPU."""
+"""Draw the chart of one layer's speed from the JSON files that layers.py writes on the CPU."""
 
 import argparse
 import json

@@ -43,7 +43,7 @@ _STAGES: dict[str, Any] = {
 }
 VOLUMES: dict[str, Callable[[int], nn.Module]] = {
     "monai-unet": partial(
-        monai, "UNet", channels=(16, 32, 64, 128), strides=(2, 2, 2), num_res_units=2, norm="batch"
+        monai, "UNet", channels=(16, 32, 64, 128), strides=(2, 2, 2), num_res_units=2
     ),
     "dynunet": partial(monai, "DynUNet", **_STAGES, filters=(16, 32, 64, 128), norm_name="batch"),
     "dynunet-instance": partial(monai, "DynUNet", **_STAGES, filters=(16, 32, 64, 128)),
