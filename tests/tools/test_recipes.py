@@ -102,7 +102,7 @@ def test_hugging_face(mixed_precision):
     dataset = [{"pixel_values": torch.randn(3, 16, 16), "labels": 1, "unused": 0}] * 4
     settings = {"max_steps": 1, "use_cpu": True, "report_to": "none", "bf16": mixed_precision}
     _, fused = run("Hugging Face's Trainer", model=model, dataset=dataset, settings=settings)
-    assert fused == ["relu", "relu", "add + relu"]
+    assert fused == ["relu + max_pool", "relu", "add + relu"]
 
 
 def test_timm():
