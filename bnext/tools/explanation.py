@@ -82,8 +82,14 @@ def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Ex
             _run(model, example_inputs, example_kwargs)
         with _observed() as direct, Readers(model, list(layers)) as readers:
             _run(model, example_inputs, example_kwargs)
+        fused_sums = {
+            output.whole_sum()
+            for layer in layers
+            for run, output in zip(runs[layer], readers.outputs[layer], strict=False)
+            if run.adds
+        }
         rows = [
-            _row(row, runs[layer], readers.outputs[layer], runs)
+            _row(row, runs[layer], readers.outputs[layer], fused_sums)
             for row, layer in zip(rows, layers, strict=True)
         ]
         total = readers.activated + _activated(direct)
@@ -176,7 +182,7 @@ def _static_row(name: str, layer: nn.Module) -> Row:
     return Row(name, "stock", "", reason_to_leave(layer, False) or "not converted")
 
 
-def _row(row: Row, runs: list[_Run], outputs: list[Value], all_runs: Any) -> Row:
+def _row(row: Row, runs: list[_Run], outputs: list[Value], fused_sums: set[Value]) -> Row:
     if not runs:
         if row.kernel == "stock":
             return row
@@ -185,7 +191,7 @@ def _row(row: Row, runs: list[_Run], outputs: list[Value], all_runs: Any) -> Row
         return row._replace(kernel="stock", note="a patched function or this input needs stock's")
     row = row._replace(kernel="bnext") if row.kernel == "stock" else row
     notes = [
-        _why_not_more(run, output, all_runs)
+        _why_not_more(run, output, fused_sums)
         for run, output in zip(runs, outputs, strict=False)
         if not (run.activation or run.pools)
     ]
@@ -195,11 +201,13 @@ def _row(row: Row, runs: list[_Run], outputs: list[Value], all_runs: Any) -> Row
     return row._replace(fused_with=fused_with, note=note)
 
 
-def _why_not_more(run: _Run, value: Value, all_runs: Any) -> str:
+def _why_not_more(run: _Run, value: Value, fused_sums: set[Value]) -> str:
     """Why a call took no activation."""
     subject = "its output"
     if run.adds and value.reads and value.reads[0].sum:
-        subject, value = "the sum", value.reads[0].sum
+        subject, value = "the sum", value.reads[0].sum.whole_sum()
+    elif value.whole_sum() in fused_sums:
+        return "the other batch norm of the sum took the addition"
     if not value.reads:
         return "" if run.adds else "nothing follows it"
     read = value.reads[0]
@@ -208,10 +216,10 @@ def _why_not_more(run: _Run, value: Value, all_runs: Any) -> str:
         return f"{subject} is read more than once: {names}"
     if not (read.is_activation or read.sum):
         return f"followed by {read.name}"
-    return read.misfit or _obstacle(value, read, all_runs)
+    return read.misfit or _obstacle(value, read)
 
 
-def _obstacle(value: Value, read: Read, all_runs: Any) -> str:
+def _obstacle(value: Value, read: Read) -> str:
     """What stands between a layer and a step that the kernels could have taken."""
     pairs = zip(value.stack, read.stack, strict=False)
     shared = next((i for i, (a, b) in enumerate(pairs) if a is not b), None)
@@ -224,8 +232,6 @@ def _obstacle(value: Value, read: Read, all_runs: Any) -> str:
     for block in value.stack[shared - 1 :]:
         if not is_layer(block) and not bound_methods(block):
             return _why_not_read(block)
-    if read.sum and any(all_runs[each] and all_runs[each][0].adds for each in read.sum.layers):
-        return "the other batch norm of the sum took the addition"
     if len(read.stack) > shared and module_meaning(read.stack[shared]) is None:
         return f"the {read.name} after it is inside a {type(read.stack[shared]).__name__}"
     name = type(value.stack[shared - 1]).__name__

@@ -27,14 +27,19 @@ class Read:
     """For an addition, what keeps the kernels from doing it."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Value:
     """A batch norm's output, or a sum with one."""
 
     stack: tuple[nn.Module, ...]
-    layers: tuple[nn.Module, ...]
-    is_sum: bool = False
     reads: list[Read] = field(default_factory=list)
+
+    def whole_sum(self) -> "Value":
+        """Where it ends up, past every addition that is a value's only reader."""
+        value = self
+        while len(value.reads) == 1 and value.reads[0].sum:
+            value = value.reads[0].sum
+        return value
 
 
 class Readers(TorchFunctionMode):
@@ -76,7 +81,7 @@ class Readers(TorchFunctionMode):
 
     def mark(self, layer: nn.Module, output: Any) -> None:
         if isinstance(output, Tensor):
-            self.values[output] = value = Value(tuple(self.stack), (layer,))
+            self.values[output] = value = Value(tuple(self.stack))
             self.outputs[layer].append(value)
 
     def __torch_function__(
@@ -97,9 +102,10 @@ class Readers(TorchFunctionMode):
         is_activation = _is_activation(function, args[1:], kwargs)
         self.activated += is_activation * read[0].numel()
         adds = name in ("add", "iadd", "radd") and len(args) == 2 and not kwargs
-        adds = adds and not all(self.values[each].is_sum for each in read)
-        layers = tuple(layer for each in read for layer in self.values[each].layers)
-        total = Value(stack, layers, is_sum=True) if adds else None
+        if adds and any(type(each) is int and each == 0 for each in args):  # an absent branch
+            self.values[result] = self.values[read[0]]
+            return result
+        total = Value(stack) if adds else None
         for each in read:
             misfit = _misfit(each, args, result) if adds else ""
             self.values[each].reads.append(Read(name, stack, is_activation, total, misfit))

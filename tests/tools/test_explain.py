@@ -33,6 +33,24 @@ def test_reason(body):
     assert row.layer == "bn" and not row.fused_with and REASONS[body] in row.note
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = self.unit(x)\ny += self.bn(self.conv(x))\nreturn self.act(y)",
+        "return self.act(self.unit(x) + self.bn2(self.conv(x)) + self.bn(self.conv(x)))",
+        "return self.act(self.unit(x) + self.bn(self.conv(x)) + x)",
+        "y = 0\ny += self.unit(x)\ny += self.bn(self.conv(x))\ny += 0\nreturn self.act(y)",
+    ],
+)
+def test_a_sum_of_branches(body):
+    explanation = bnext.explain(pair(block_class(body)())[1], images())
+    assert explanation.fused_share == 1
+    assert {row[2:] for row in explanation.rows if "not called" not in row.note} == {
+        ("add + relu", ""),
+        ("", "the other batch norm of the sum took the addition"),
+    }
+
+
 class Doubling(nn.BatchNorm2d):
     def forward(self, x):
         return 2 * super().forward(x)
