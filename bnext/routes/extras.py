@@ -8,6 +8,7 @@ from torch import Tensor, is_grad_enabled
 
 from .. import _native
 from .._torch.compiler import inline_only
+from .._torch.graph import saved_by
 from .._torch.ownership import holders, is_alone
 from ..activations import zero_masked
 from ..call import Call, EagerFusion, Fusion, Saved, differentiable, needs_grad
@@ -20,6 +21,7 @@ class Branch(NamedTuple):
 
     call: Call
     stats: Any
+    is_private: bool = False  # nobody else holds its input
 
 
 def run(call: Call) -> Tensor:
@@ -48,10 +50,25 @@ def run_sum(branches: Sequence[Branch], residual: Tensor | None, fusion: Fusion)
     if len(branches) - 1 + (residual is not None) > room:
         residual = run_sum(branches[room:], residual, Fusion("identity", 1.0))
         branches = branches[:room]
-    tensors = [each for call, _ in branches for each in (call.x, call.weight, call.bias)]
-    if is_grad_enabled() and any(t is not None and t.requires_grad for t in (residual, *tensors)):
+    tensors = [each for call, *_ in branches for each in (call.x, call.weight, call.bias)]
+    if not (
+        is_grad_enabled() and any(t is not None and t.requires_grad for t in (residual, *tensors))
+    ):
+        return _map(branches, residual, fusion, False)[0]
+    if not branches[0].call.save_memory:
         return SumFunction.apply((branches, fusion), residual, *tensors)
-    return _map(branches, residual, fusion, False)[0]
+    if outputs.any_alive():
+        for call, *_ in branches:
+            sweep.drop_earlier_outputs(call._replace(residual=residual))
+    y = SumFunction.apply((branches, fusion), residual, *tensors)
+    # A recipe holds the later branches' inputs outright, and would not notice an edit of one.
+    saved = {id(tensor) for _, tensor in saved_by(y.grad_fn)}
+    if all(each.is_private and id(each.call.x) in saved for each in branches[1:]):
+        recipe = _joined(branches, residual, fusion)
+        if outputs.is_worthwhile(recipe):
+            (stats, *_), *_ = y.grad_fn.state[0]
+            y.grad_fn.output = outputs.Output(y, recipe, stats)
+    return y
 
 
 def _with_slope(call: Call, slope: Tensor) -> Call:
@@ -59,10 +76,14 @@ def _with_slope(call: Call, slope: Tensor) -> Call:
     return call._replace(fusion=fusion._replace(slope=slope.expand(call.x.size(1))))
 
 
+def _joined(branches: Sequence[Branch], residual: Tensor | None, fusion: Fusion) -> Call:
+    """The first branch's call, with all the rest added."""
+    added = tuple((each.call.x, each.stats) for each in branches[1:])
+    return branches[0].call._replace(residual=residual, fusion=EagerFusion(*fusion, branches=added))
+
+
 def _map(branches: Sequence[Branch], residual: Any, fusion: Fusion, gated: bool) -> tuple[Any, ...]:
-    (call, stats), *others = branches
-    added = tuple((each.call.x, each.stats) for each in others)
-    call = call._replace(residual=residual, fusion=EagerFusion(*fusion, branches=added))
+    call, stats = _joined(branches, residual, fusion), branches[0].stats
     if stats is None:
         return _native.kernels.forward(call, True, gated, None)
     y, gates = _native.kernels.apply(Saved(call, stats, None, None), gated)
@@ -124,7 +145,7 @@ class SumFunction(torch.autograd.Function):
         branches, fusion = terms
         y, stats, gates = _map(branches, residual, fusion, fusion.activation != "identity")
         tensors, layers = [], []
-        for call, own in branches:
+        for call, own, _ in branches:
             tensors += [None if kernels.is_frozen(call) else call.x, call.weight]
             layers.append((stats if own is None else own, call.bias, call.batch_stats, call.eps))
         ctx.save_for_backward(gates, *tensors)
@@ -143,7 +164,7 @@ class SumFunction(torch.autograd.Function):
         for index, (stats, bias, batch_stats, eps) in enumerate(layers):
             x, weight = tensors[2 * index : 2 * index + 2]
             call = Call(x, weight, bias, batch_stats=batch_stats, eps=eps, fusion=fusion)
-            needs = *wanted[3 * index : 3 * index + 3], need_residual and index == 0
+            needs: Any = *wanted[3 * index : 3 * index + 3], need_residual and index == 0
             saved = Saved(call, stats, gates, strides)
             if is_raw:
                 *own, gated = gradients.raw(saved, grad, needs, owns_grad and index == last)
