@@ -103,6 +103,6 @@ class BatchNormActPool(BatchNormAct):
         if type(x) is Tensor and type(bn).forward is BatchNorm2d.forward:
             activation, window = describe(act), describe_pool(pool)
             watched = "forward" in bn.__dict__ or has_hooks(bn) or has_hooks(act) or has_hooks(pool)
-            if activation is not None and window is not None and not watched:
+            if activation and window and not watched and stands_for_module(activation, x):
                 return run_pooled(bn, x, activation, window)
         return pool(self._eager_forward(x, None, None))

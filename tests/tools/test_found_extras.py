@@ -81,10 +81,22 @@ def test_saving_memory(body, monkeypatch):
     stock, _ = blocks(body)
     stock = nn.Sequential(nn.Conv2d(4, 4, 1), stock, unit(), copy.deepcopy(stock), unit())
     assert_same(*pair(stock, save_memory=True)[::-1], images())
+    x = images().bfloat16()
+    plain, saving = (
+        outcome(bnext.convert(copy.deepcopy(stock).bfloat16(), save_memory=saves), x)
+        for saves in (False, True)
+    )
+    torch.testing.assert_close(saving, plain, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
-    "body", ["return self.prelu(self.unit(x))", "return x + F.silu(self.unit(x))"]
+    "body",
+    [
+        "return self.prelu(self.unit(x))",
+        "return x + F.silu(self.unit(x))",
+        "return self.act(self.unit(x) + self.units[0](x))",
+        "return F.silu(self.unit(x) + self.units[0](x) + self.units[1](x))",
+    ],
 )
 def test_the_output_is_rebuilt(body):
     model = nn.Sequential(blocks(body)[0], unit()).double()
@@ -135,3 +147,22 @@ def test_real_blocks():
         stock, converted = pair(block)
         assert fusions(converted, images(), "*") == expected
         assert_same(converted, stock, images())
+
+
+def test_a_branch_that_is_read_again_gets_the_sums_gradient():
+    _, converted = blocks("y = self.unit(x)\nr = self.units[0](x)\ny += r\nreturn y, r")
+    y, r = converted(images())
+    assert torch.autograd.grad(y.sum() + r.sum(), r)[0].eq(2).all()
+
+
+def test_a_prelu_of_the_wrong_size_fails_after_the_layer_has_run():
+    _, converted = pair(unit(nn.PReLU(3)))
+    with pytest.raises(RuntimeError):
+        converted(images())
+    assert converted[1].num_batches_tracked == 1
+
+
+def test_prelu_before_a_pool_under_autocast():
+    block = bnext.BatchNormActPool(bnext.BatchNorm2d(4), nn.PReLU(), nn.MaxPool2d(2))
+    with torch.autocast("cpu"):
+        assert block(images().float()).dtype == torch.bfloat16

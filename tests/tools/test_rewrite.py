@@ -42,8 +42,13 @@ class Parts(nn.Module):
         self.norms = nn.ModuleList([nn.BatchNorm2d(4, 0.1), nn.BatchNorm2d(4, 0.1)])
         self.steps = nn.ModuleDict({"a": nn.BatchNorm2d(4, 0.1), "b": nn.Tanh()})
         self.peek = Peek(self.bn)
+        self.prelu, self.mish, self.pool = nn.PReLU(4), nn.Mish(inplace=True), nn.MaxPool2d(3, 2, 1)
+        self.left, self.right, self.activated = unit(), unit(), unit(nn.LeakyReLU())
+        self.instance = nn.InstanceNorm2d(4, 0.1, affine=True, track_running_stats=True)
         # Some programs normalise a constant over and over, which would blow up its rounding.
-        self.bn.eps = self.bn2.eps = self.unit[1].eps = 0.1
+        for layer in self.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.eps = 0.1
 
     @property
     def counted(self):
@@ -146,10 +151,13 @@ def test_a_shortcut_that_edits_the_layers_input():
 
 
 CHILDREN = ["conv", "bn", "bn", "bn2", "norms[i]", "act", "smooth", "same", "drop", "unit"]
+CHILDREN += ["prelu", "mish", "instance"]
+UNITS = ["unit", "left", "right", "activated"]
 WRAPPERS = [
     *("F.relu({}, inplace=True)", "torch.sigmoid({})", "torch.relu_({})", "({}).relu()"),
     *("torch.sin({})", "({}).neg_()", "self.function({})", "F.dropout({}, 0.2, self.training)"),
     *("step({})", "({}).tanh_()", "torch.mul({}, 0.5)"),
+    *("F.interpolate(self.pool({}), 5)", "F.interpolate(F.max_pool2d({}, 2), 5)"),
 ]
 FAULTS = ["self.wrong({})", "self.missing({})", "self.norms[2]({})", "F.relu({}, 1, 2)"]
 HEADS = [
@@ -164,17 +172,22 @@ def random_body(rng):
     def name():
         return rng.choice("xyyyz")
 
+    def branch():
+        return f"self.{rng.choice(UNITS)}({name()})"
+
     def expression(depth):
         if depth == 0:
             return name()
+        if rng.random() < 0.15:
+            return f"({' + '.join(branch() for _ in range(rng.randint(1, 3)))})"
         inner = expression(depth - 1)
         if rng.random() < 0.02:
             return rng.choice(FAULTS).format(inner)
         side = f"self.{rng.choice(['act', 'unit', 'again', 'same', 'peek', 'conv'])}({name()})"
-        other = rng.choice([name(), side, expression(depth - 1)])
+        other = rng.choice([name(), side, branch(), expression(depth - 1)])
         sums = f"({inner} + {other})", f"({other} + {inner})", f"torch.add({inner}, {other})"
         wrapped = rng.choice(WRAPPERS).format(inner)
-        return rng.choice([f"self.{rng.choice(CHILDREN)}({inner})"] * 6 + [wrapped] * 2 + [*sums])
+        return rng.choice([f"self.{rng.choice(CHILDREN)}({inner})"] * 6 + [wrapped] * 4 + [*sums])
 
     def compound(depth, in_loop):
         head = rng.choice(HEADS)
@@ -198,6 +211,10 @@ def random_body(rng):
                 yield f"{name()}.relu_()"
             elif 0.3 < kind < 0.4:
                 yield "y = step(y)"
+            elif kind > 0.9:
+                yield from (f"y = {branch()}", f"z = {branch()}")
+                yield from statements(rng.randint(0, 1), 0, in_loop)
+                yield rng.choice(["y += z", "y = z + y", f"y = y + z + {branch()}"])
             else:
                 yield f"{name()} {'+=' if 0.4 < kind < 0.55 else '='} {value}"
 
@@ -230,7 +247,7 @@ def test_random_programs(seed):
         converted = bnext.convert(copy.deepcopy(stock))
         for training in (True, False):
             x = images()
-            with kernel_calls() as calls:
+            with kernel_calls("branch") as calls:
                 error, actual = result_or_error(converted.train(training), x)
             expected_error, expected = result_or_error(stock.train(training), x)
             assert error is expected_error, body
@@ -238,6 +255,7 @@ def test_random_programs(seed):
             fused.update(what for what, _, _ in calls)
             errors.add(error)
     assert fused >= {"", "relu", "silu", "sigmoid", "tanh", "elu", "add", "add + relu"}
+    assert fused >= {"branch", "prelu", "mish", "leaky_relu + add", "max_pool"}
     assert errors >= {None, RuntimeError, AttributeError, IndexError, TypeError}
 
 

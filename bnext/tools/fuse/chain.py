@@ -245,9 +245,7 @@ class Chain:
                 return False
             if self.gates_only and activation[0] not in ("relu", "relu6") and not self.is_private():
                 return False
-            if self.activation is not None:
-                return False
-            if activation[0] == "prelu" and not (self.takes_prelu(activation)):
+            if activation[0] == "prelu" and not self.takes_prelu(activation):
                 return False
             if self.extends and self.residual is None:
                 self.activation = activation
@@ -255,8 +253,15 @@ class Chain:
                 self.finish(activation)
         return True
 
-    def takes_prelu(self, activation: Activation) -> bool:
-        return not is_dynamo_compiling() and stands_for_module(activation, self.value)
+    def takes_prelu(self, activation: Any) -> bool:
+        """One that would raise must do so by itself, after the layer has updated its buffers."""
+        x, slope = self.value, activation.slope
+        return (
+            not is_dynamo_compiling()
+            and slope.shape in ((1,), x.shape[1:2])
+            and slope.device == x.device
+            and stands_for_module(activation, x)
+        )
 
     def pool(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Run the waiting layer together with `callee`, if that is a pool which can join it."""

@@ -34,7 +34,7 @@ from .expressions import (
     load,
     step,
 )
-from .liveness import annotate, live_after, mentions, names
+from .liveness import annotate, last_reads, live_after, mentions, names
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _READ_THE_FRAME = {"locals", "vars", "eval", "exec", "currentframe", "_getframe"}
@@ -64,7 +64,7 @@ def rewrite(function: FunctionType) -> Rewritten | None:
     rewriter.held = code.co_varnames[1] if continues else None
     node.body = rewriter.block(node.body) + rewriter.release(node.body[-1])
     if rewriter.sums:
-        node = _Settler(rewriter.sums).visit(node)
+        node = _Settler(rewriter.sums, last_reads(rewriter.simple)).visit(node)
     if not any(getattr(part, "attr", "") in ("call", "call_with") for part in ast.walk(node)):
         return None
     # `super()` takes the first argument for `self`, and that will be the chain.
@@ -79,15 +79,21 @@ def rewrite(function: FunctionType) -> Rewritten | None:
 
 
 class _Settler(ast.NodeTransformer):
-    """Wherever one of these variables is read, but for `chain.add`, a `Sum` becomes its tensor."""
+    """Wherever one of these variables is read, a `Sum` becomes its tensor.
 
-    def __init__(self, variables: set[str]) -> None:
-        self.variables = variables
+    Only a last read by `chain.add` is left. A tensor made after the addition would lie outside its
+    graph, and a hook on that tensor would miss a part of the gradient.
+    """
+
+    def __init__(self, variables: set[str], last: set[ast.Name]) -> None:
+        self.variables, self.last = variables, last
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if not (is_step(node, "add") or is_step(node, "settle")):
+        if is_step(node, "settle"):
+            return node
+        if not is_step(node, "add"):
             return self.generic_visit(node)
-        node.args = [each if isinstance(each, ast.Name) else self.visit(each) for each in node.args]
+        node.args = [each if each in self.last else self.visit(each) for each in node.args]
         return node
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
