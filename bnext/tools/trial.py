@@ -78,6 +78,8 @@ class Fold:
             cls = type(self.layer)
             undo.callback(setattr, self.layer, "__class__", cls)
             self.layer.__class__ = type(cls.__name__, (cls,), {"__getattr__": lend})
+            # Only the garbage collector frees a class, and this one would hold the weights.
+            undo.callback(delattr, type(self.layer), "__getattr__")
             for module, hook in (self.source, after_source), (self.layer, after_layer):
                 undo.enter_context(module.register_forward_hook(hook, with_kwargs=True))
             yield

@@ -158,6 +158,9 @@ def test_opacus_refuses_converted_layers_only():
     validator = pytest.importorskip("opacus.validators").ModuleValidator
     assert not validator.is_valid(bnext.convert(unit()))
     assert validator.is_valid(nn.Sequential(bnext.BatchNorm2d(4)))
+    options = {"affine": True, "track_running_stats": True}
+    assert not validator.is_valid(bnext.convert(nn.Sequential(nn.InstanceNorm2d(4, **options))))
+    assert validator.is_valid(nn.Sequential(bnext.InstanceNorm2d(4, **options)))
 
 
 @pytest.mark.slow

@@ -140,12 +140,14 @@ def test_a_deep_copy_of_a_parametrized_layer():
     assert_same(copied, stock, images())
 
 
-def test_a_deleted_model_is_freed_at_once():
+@pytest.mark.parametrize("folded", [False, True])
+def test_a_deleted_model_is_freed_at_once(folded):
     _, converted = pair(network())
-    converted(images()).sum().backward()
-    parts = [weakref.ref(each) for each in (*converted.modules(), *converted.parameters())]
     gc.disable()
     try:
+        converted = bnext.fold(converted, images()) if folded else converted
+        converted(images()).sum().backward()
+        parts = [weakref.ref(each) for each in (*converted.modules(), *converted.parameters())]
         del converted
         assert not any(part() is not None for part in parts)
     finally:
