@@ -1,7 +1,6 @@
 """Sums of normalised branches: each branch's statistics, and then one map over them all."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -55,9 +54,9 @@ class Sum:
         return self.rest
 
 
-def defer(layer: Any, x: Tensor, is_private: bool = False) -> Sum:
+def defer(layer: Any, x: Tensor) -> Sum:
     """`layer(x)`. Its buffers are updated now, but its output is written only if it has to be."""
-    return run_layer(layer, x, run=partial(_take_statistics, is_private))  # type: ignore[arg-type, return-value]
+    return run_layer(layer, x, run=_take_statistics)  # type: ignore[arg-type, return-value]
 
 
 def add_to(total: Sum, layer: Any, x: Tensor, activation: Activation) -> Tensor:
@@ -69,11 +68,10 @@ def _can_fuse(call: Call) -> bool:
     return dispatch.is_eager(call) and call.x.numel() > 0
 
 
-def _take_statistics(is_private: bool, call: Call) -> Sum:
+def _take_statistics(call: Call) -> Sum:
     if _can_fuse(call):
         try:
-            branch = extras.Branch(call, _native.kernels.statistics(call), is_private)
-            return Sum((branch,), None, True)
+            return Sum((extras.Branch(call, _native.kernels.statistics(call)),), None, True)
         except (_native.Refused, _native.Unavailable):
             pass  # the usual route serves the call, or says what is wrong with it
     return Sum((), dispatch.run(call), True)

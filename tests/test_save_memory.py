@@ -37,7 +37,9 @@ class Net(nn.Module):
         self.last = bnext.BatchNorm2d(C)
 
     def unit(self, index, x, activation="relu", **options):
-        y = self.norms[index](self.convs[index](x), activation, **options)
+        return self.noted(self.norms[index](self.convs[index](x), activation, **options))
+
+    def noted(self, y):
         self.memory.append(weakref.ref(y.untyped_storage()))
         return y
 
@@ -84,6 +86,15 @@ def residual_blocks(net, x):
     return x
 
 
+def pooled(layer, x):
+    return bnext.BatchNormActPool(layer, "relu", nn.MaxPool2d(3, 2, 1))(x)
+
+
+def branches(net, x):
+    pairs = [(norm, conv(x)) for norm, conv in zip(net.norms, net.convs, strict=True)]
+    return bnext.sum_branches([*pairs, (net.last, x)], "relu", residual=x)
+
+
 def counting_rebuilds():
     return mock.patch.object(_native.kernels, "apply", wraps=_native.kernels.apply)
 
@@ -124,6 +135,8 @@ BODIES = {
     "two readers": lambda net, x: net.unit(1, y := net.unit(0, x)) + net.unit(2, y),
     "a layer called twice": lambda net, x: net.unit(0, net.unit(0, x)),
     "a layer on a layer": lambda net, x: net.unit(2, net.norms[1](net.unit(0, x), "tanh")),
+    "a fused pool": lambda net, x: net.unit(1, net.noted(pooled(net.norms[0], x))),
+    "a sum of branches": lambda net, x: net.unit(0, net.noted(branches(net, net.unit(0, x)))),
     "a shortcut": lambda net, x: net.unit(1, x, residual=net.unit(0, x, None)),
     "max pool": lambda net, x: net.unit(1, F.max_pool2d(net.unit(0, x), 3, 2, 1)),
     "average pools": lambda net, x: net.unit(

@@ -1,6 +1,7 @@
 """The kernels under autograd, for an `EagerFusion`: PReLU, an add that comes last, and branches."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor, is_grad_enabled
 
 from .. import _native
 from .._torch.compiler import inline_only
-from .._torch.graph import saved_by
 from .._torch.ownership import holders, is_alone
 from ..activations import zero_masked
 from ..call import Call, EagerFusion, Fusion, Saved, differentiable, needs_grad
@@ -21,7 +21,6 @@ class Branch(NamedTuple):
 
     call: Call
     stats: Any
-    is_private: bool = False  # nobody else holds its input
 
 
 def run(call: Call) -> Tensor:
@@ -37,7 +36,7 @@ def run(call: Call) -> Tensor:
     y = LayerFunction.apply(*differentiable(call), slope, call)
     if call.save_memory and outputs.is_worthwhile(call):
         recipe = call if slope is None else _with_slope(call, slope.detach().clone())
-        y.grad_fn.output = outputs.Output(y, recipe, y.grad_fn.state[0])
+        y.grad_fn.output = outputs.Output.of_layer(y, recipe, y.grad_fn.state[0])
     return y
 
 
@@ -50,25 +49,25 @@ def run_sum(branches: Sequence[Branch], residual: Tensor | None, fusion: Fusion)
     if len(branches) - 1 + (residual is not None) > room:
         residual = run_sum(branches[room:], residual, Fusion("identity", 1.0))
         branches = branches[:room]
-    tensors = [each for call, *_ in branches for each in (call.x, call.weight, call.bias)]
+    tensors = [each for call, _ in branches for each in (call.x, call.weight, call.bias)]
     if not (
         is_grad_enabled() and any(t is not None and t.requires_grad for t in (residual, *tensors))
     ):
         return _map(branches, residual, fusion, False)[0]
-    if not branches[0].call.save_memory:
-        return SumFunction.apply((branches, fusion), residual, *tensors)
-    if outputs.any_alive():
-        for call, *_ in branches:
-            sweep.drop_earlier_outputs(call._replace(residual=residual))
+    calls = [call._replace(residual=residual) for call, _ in branches if call.save_memory]
+    for call in calls:
+        sweep.drop_earlier_outputs(call)
     y = SumFunction.apply((branches, fusion), residual, *tensors)
-    # A recipe holds the later branches' inputs outright, and would not notice an edit of one.
-    saved = {id(tensor) for _, tensor in saved_by(y.grad_fn)}
-    if all(each.is_private and id(each.call.x) in saved for each in branches[1:]):
-        recipe = _joined(branches, residual, fusion)
-        if outputs.is_worthwhile(recipe):
-            (stats, *_), *_ = y.grad_fn.state[0]
-            y.grad_fn.output = outputs.Output(y, recipe, stats)
+    if len(calls) == len(branches) and all(map(outputs.is_worthwhile, calls)):
+        make = partial(_sum_again, fusion, [stats for stats, *_ in y.grad_fn.state[0]])
+        y.grad_fn.output = outputs.Output(y, make, *(call.x for call in calls), residual)
     return y
+
+
+def _sum_again(fusion: Fusion, stats: list[Tensor], *tensors: Any) -> Tensor:
+    *inputs, residual = tensors
+    branches = [Branch(Call(x), own) for x, own in zip(inputs, stats, strict=True)]
+    return _map(branches, residual, fusion, False)[0]
 
 
 def _with_slope(call: Call, slope: Tensor) -> Call:
@@ -76,14 +75,10 @@ def _with_slope(call: Call, slope: Tensor) -> Call:
     return call._replace(fusion=fusion._replace(slope=slope.expand(call.x.size(1))))
 
 
-def _joined(branches: Sequence[Branch], residual: Tensor | None, fusion: Fusion) -> Call:
-    """The first branch's call, with all the rest added."""
-    added = tuple((each.call.x, each.stats) for each in branches[1:])
-    return branches[0].call._replace(residual=residual, fusion=EagerFusion(*fusion, branches=added))
-
-
 def _map(branches: Sequence[Branch], residual: Any, fusion: Fusion, gated: bool) -> tuple[Any, ...]:
-    call, stats = _joined(branches, residual, fusion), branches[0].stats
+    (call, stats), *others = branches
+    added = tuple((each.call.x, each.stats) for each in others)
+    call = call._replace(residual=residual, fusion=EagerFusion(*fusion, branches=added))
     if stats is None:
         return _native.kernels.forward(call, True, gated, None)
     y, gates = _native.kernels.apply(Saved(call, stats, None, None), gated)
@@ -145,7 +140,7 @@ class SumFunction(torch.autograd.Function):
         branches, fusion = terms
         y, stats, gates = _map(branches, residual, fusion, fusion.activation != "identity")
         tensors, layers = [], []
-        for call, own, _ in branches:
+        for call, own in branches:
             tensors += [None if kernels.is_frozen(call) else call.x, call.weight]
             layers.append((stats if own is None else own, call.bias, call.batch_stats, call.eps))
         ctx.save_for_backward(gates, *tensors)

@@ -30,7 +30,7 @@ def run(call: Call) -> Tensor:
     y = _apply(*differentiable(call), call)
     if all(each is None or outputs.is_plain(each) for each in (call.x, call.residual)):
         with torch.no_grad():
-            y.grad_fn.output = outputs.Output(_flat(y), flatten(call), y.grad_fn.stats)
+            y.grad_fn.output = outputs.Output.of_layer(_flat(y), flatten(call), y.grad_fn.stats)
     return y
 
 

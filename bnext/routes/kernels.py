@@ -34,7 +34,7 @@ def _run_rebuildable(call: Call) -> Tensor:
     y = _apply(*differentiable(call), call)
     if outputs.is_worthwhile(call):
         stats, *_ = y.grad_fn.state
-        y.grad_fn.output = outputs.Output(y, call, stats)
+        y.grad_fn.output = outputs.Output.of_layer(y, call, stats)
     return y
 
 

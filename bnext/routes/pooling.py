@@ -5,6 +5,7 @@ is the place of the maximum, counted along the window's rows. Backward spreads t
 those, and is then the layer's usual one.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from .. import _native
 from .._torch.compiler import inline_only
 from ..call import Call, Saved, needs_grad
 from ..moments import widen
-from ..saving import sweep
+from ..saving import outputs, sweep
 from . import gradients
 
 ACTIVATIONS = ("identity", "relu", "relu6", "leaky_relu")
@@ -39,20 +40,30 @@ def run(call: Call, window: Window) -> Tensor:
         return _forward(call, window, False)[0]
     if call.save_memory:
         sweep.drop_earlier_outputs(call)
-    return _apply(call.x, call.weight, call.bias, call, window)
+    y = _apply(call.x, call.weight, call.bias, call, window)
+    if call.save_memory and outputs.is_worthwhile(call):
+        make = partial(_pool_again, call.fusion, y.grad_fn.state[0], window)
+        y.grad_fn.output = outputs.Output(y, make, call.x)
+    return y
+
+
+def _pool_again(fusion: Any, stats: Tensor, window: Window, x: Tensor) -> Tensor:
+    return _forward(Call(x, fusion=fusion), window, False, stats)[0]
 
 
 def _layout(x: Tensor) -> torch.memory_format:
     return torch.contiguous_format if x.is_contiguous() else torch.channels_last
 
 
-def _forward(call: Call, window: Window, saves: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+def _forward(
+    call: Call, window: Window, saves: bool, stats: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
     x = call.x
     samples, channels, height, width = x.shape
     sizes = samples, channels, window.along(height), window.along(width)
     y = torch.empty(*sizes, dtype=x.dtype, device=x.device, memory_format=_layout(x))
     taps = torch.empty_like(y, dtype=torch.uint8) if saves else None
-    stats = _native.kernels.statistics(call)
+    stats = _native.kernels.statistics(call) if stats is None else stats
     _native.kernels.pool(call, stats, window.size, window.padding, y, taps)
     return y, stats, taps
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +11,9 @@ from torch import Tensor, UntypedStorage
 
 from .. import _native
 from .._torch import compiler, graph, state
-from ..call import Call, Saved
+from ..call import Call, EagerFusion, Fusion, Saved
 
-LONGEST_CHAIN = 5
+LONGEST_CHAIN = 4
 """Residual blocks are rebuilt one from another, and all of those are then held at once. So an
 output that would make a longer chain is kept, and the next chain starts from it."""
 
@@ -117,19 +119,26 @@ class _Ingredient(View):
 
 
 class Output:
-    """An output and its recipe. The layer's node owns it, and so does each reader."""
+    """An output and its recipe. The layer's node owns it, and so does each reader.
 
-    def __init__(self, y: Tensor, call: Call, stats: Tensor) -> None:
+    `make(*tensors)` gives y again. The first is the layer's input, and `make` holds none of them.
+    """
+
+    def __init__(self, y: Tensor, make: Callable[..., Tensor], *tensors: Tensor | None) -> None:
         storage = y.untyped_storage()
         self.live, self.edits = weakref.ref(storage), graph.edit_counter(y)
         self.dtype, self.sample = y.dtype, _sample(y)
-        self.stats, self.strides, self.fusion = stats, y.stride(), call.fusion
-        tensors = {"x": call.x, "residual": call.residual, "mask": call.mask}
-        self.ingredients = {name: _Ingredient(t) for name, t in tensors.items() if t is not None}
+        self.make, self.device, self.arguments = make, y.device, range(len(tensors))
+        self.ingredients = {i: _Ingredient(t) for i, t in enumerate(tensors) if t is not None}
         self.chain: int | None = None  # set by `secure`; 0 if it cannot be rebuilt
         self.readers = self.unread = 0
         self.rebuilt: tuple[UntypedStorage, object] | None = None  # and the stream that wrote it
         _outputs[storage] = weakref.ref(self)
+
+    @staticmethod
+    def of_layer(y: Tensor, call: Call, stats: Tensor) -> "Output":
+        make = partial(_apply, call.fusion, stats, y.stride())
+        return Output(y, make, call.x, call.residual, call.mask)
 
     @staticmethod
     def under(tensor: Tensor) -> "Output | None":
@@ -142,7 +151,7 @@ class Output:
 
     def input_storage(self) -> UntypedStorage | None:
         """The memory of the layer's input, if the graph holds that."""
-        x = self.ingredients.get("x")
+        x = self.ingredients.get(0)
         return x.weak() if x is not None and x.is_kept() else None
 
     def secure(self) -> bool:
@@ -165,19 +174,25 @@ class Output:
         """The output's memory. It is rebuilt for the first reader, and let go with the last."""
         if (live := self.live()) is not None and not self.edits():
             return live
-        stream = torch.cuda.current_stream(self.stats.device) if self.stats.is_cuda else None
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         if self.rebuilt is not None and self.rebuilt[1] == stream:
             storage = self.rebuilt[0]
         else:
-            tensors: Any = {name: each.read() for name, each in self.ingredients.items()}
-            saved = Saved(Call(**tensors, fusion=self.fusion), self.stats, None, self.strides)
-            storage = _native.kernels.apply(saved, False)[0].untyped_storage()
+            tensors = {index: each.read() for index, each in self.ingredients.items()}
+            storage = self.make(*map(tensors.get, self.arguments)).untyped_storage()
             self.rebuilt, self.unread = (storage, stream), self.readers
             _ForgetsRebuilt(self).queue()
         self.unread -= 1
         if self.unread <= 0:
             self.rebuilt = None
         return storage
+
+
+def _apply(
+    fusion: Fusion | EagerFusion, stats: Tensor, strides: Any, x: Tensor, residual: Any, mask: Any
+) -> Tensor:
+    call = Call(x, residual=residual, mask=mask, fusion=fusion)
+    return _native.kernels.apply(Saved(call, stats, None, strides), False)[0]
 
 
 class _ForgetsRebuilt:

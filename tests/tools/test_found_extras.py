@@ -166,3 +166,12 @@ def test_prelu_before_a_pool_under_autocast():
     block = bnext.BatchNormActPool(bnext.BatchNorm2d(4), nn.PReLU(), nn.MaxPool2d(2))
     with torch.autocast("cpu"):
         assert block(images().float()).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("body", PROGRAMS)
+def test_saving_memory_keeps_the_bits_in_half_precision(body, monkeypatch):
+    monkeypatch.setattr(outputs, "SMALLEST", 0)
+    model = nn.Sequential(unit(), blocks(body)[0]).bfloat16()
+    twins = [bnext.convert(copy.deepcopy(model), save_memory=each) for each in (True, False)]
+    with torch.set_grad_enabled(".edits(x)" not in body):
+        assert_same(*twins, images().bfloat16(), tolerance=0)

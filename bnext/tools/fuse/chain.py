@@ -205,7 +205,7 @@ class Chain:
         ):
             return Sum((), self.take(self), True)
         layer, self.layer, self.residual = self.layer, None, None
-        total = sums.defer(layer, self.take(self), is_private=True)
+        total = sums.defer(layer, self.take(self))
         return total.plus(earlier) if earlier else total
 
     def settle(self, value: Any) -> Any:
