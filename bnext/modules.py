@@ -56,11 +56,14 @@ def run_layer(
     fusion = IDENTITY if activation is None else resolve(activation)
     for observe in observers:
         observe(layer, x, fusion, residual)
+    compiling = is_dynamo_compiling()
+    # Dynamo lists a dictionary's keys, and a converted layer hides this one from listings.
+    saves_memory = hasattr(layer, SAVES_MEMORY) if compiling else SAVES_MEMORY in layer.__dict__
     fields = (
         x, weight, bias, residual, mask, mean, variance, counter,
-        batch_stats, momentum, layer.eps, SAVES_MEMORY in layer.__dict__, fusion, gather,
+        batch_stats, momentum, layer.eps, saves_memory, fusion, gather,
     )  # fmt: skip
-    return run(Call(*fields) if is_dynamo_compiling() else new(Call, fields))
+    return run(Call(*fields) if compiling else new(Call, fields))
 
 
 def run_synchronised(
