@@ -4,7 +4,7 @@ python benchmarks/patterns.py
 python benchmarks/patterns.py --device cuda --dtypes bf16 --shapes 256x256x56x56
 
 "separate" runs the same layers on bnext without the pattern: the activation, the add or the pool is
-torch's, and a sum's layers take one another as residuals. Peaks are bnext's over stock's.
+torch's. Peaks are bnext's over stock's.
 """
 
 import argparse
@@ -28,19 +28,18 @@ from bnext.benchmark.timing import wall_times
 from bnext.benchmark.workload import DTYPES, LAYOUTS, Inputs, Workload
 
 Forms = dict[str, Callable[..., Tensor]]
-"""A pattern as "stock", "separate" and "fused", each a function of three inputs."""
+"""A pattern as "stock", "separate" and "fused", each a function of two inputs."""
 
 
 def patterns(channels: int, device: str, dtype: torch.dtype) -> dict[str, Forms]:
     to: dict[str, Any] = {"device": device, "dtype": torch.promote_types(dtype, torch.float32)}
-    p, q, r = (nn.BatchNorm2d(channels, **to) for _ in range(3))
-    f, g, h = (bnext.BatchNorm2d(channels, **to) for _ in range(3))
+    p, f = nn.BatchNorm2d(channels, **to), bnext.BatchNorm2d(channels, **to)
 
     def forms(*each: Callable[..., Tensor]) -> Forms:
         return dict(zip(("stock", "separate", "fused"), each, strict=True))
 
     def of_one(*each: Callable[[Tensor], Tensor]) -> Forms:
-        return forms(*(lambda a, *_, run=run: run(a) for run in each))
+        return forms(*(lambda a, _, run=run: run(a) for run in each))
 
     def activated(act: nn.Module) -> Forms:
         return of_one(lambda a: act(p(a)), lambda a: act(f(a)), lambda a: f(a, act))
@@ -51,9 +50,9 @@ def patterns(channels: int, device: str, dtype: torch.dtype) -> dict[str, Forms]
 
     def added(act: nn.Module) -> Forms:
         return forms(
-            lambda a, b, _: b + act(p(a)),
-            lambda a, b, _: b + f(a, act),
-            lambda a, b, _: f(a, act, b, add_last=True),
+            lambda a, b: b + act(p(a)),
+            lambda a, b: b + f(a, act),
+            lambda a, b: f(a, act, b, add_last=True),
         )
 
     def pooled(pool: nn.Module) -> Forms:
@@ -68,16 +67,6 @@ def patterns(channels: int, device: str, dtype: torch.dtype) -> dict[str, Forms]
             nn.InstanceNorm2d(channels, affine=True), nn.LeakyReLU(inplace=True)
         ),
         "SiLU, add": added(nn.SiLU(inplace=True)),
-        "two branches, ReLU": forms(
-            lambda a, b, _: F.relu_(p(a).add_(q(b))),
-            lambda a, b, _: f(a, "relu", g(b)),
-            lambda a, b, _: bnext.sum_branches([(g, b), (f, a)], "relu"),
-        ),
-        "three branches, ReLU": forms(
-            lambda a, b, c: F.relu_(p(a).add_(q(b)).add_(r(c))),
-            lambda a, b, c: f(a, "relu", g(b, None, h(c))),
-            lambda a, b, c: bnext.sum_branches([(h, c), (g, b), (f, a)], "relu"),
-        ),
         "ReLU, 2x2 pool": pooled(nn.MaxPool2d(2)),
         "ReLU, 3x3 pool": pooled(nn.MaxPool2d(3, 2, 1)),
     }
@@ -90,7 +79,7 @@ def step(forward: Callable[..., Tensor], xs: list[Tensor], grad: Tensor) -> tupl
 
 def steps(name: str, workload: Workload, device: str) -> dict[str, Callable[[], Any]]:
     x = Inputs(workload, device).x.detach()
-    xs = [each.requires_grad_() for each in (x, x.flip(0), x.flip(2))]
+    xs = [each.requires_grad_() for each in (x, x.flip(0))]
     forms = patterns(x.size(1), device, x.dtype)[name]
     grad = forms["stock"](*xs).detach().cos()
     if workload.layout == "channels_last":  # as the next convolution would give it

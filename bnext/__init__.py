@@ -4,7 +4,6 @@ from .containers import BatchNormAct, BatchNormActPool
 from .functional import BatchNormFunction, batch_norm
 from .instances import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from .modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
-from .sums import sum_branches
 from .tools.conversion import convert, revert
 from .tools.explanation import explain
 from .tools.folding import fold
@@ -29,5 +28,4 @@ __all__ = [
     "fold",
     "recalibrate",
     "revert",
-    "sum_branches",
 ]

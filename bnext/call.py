@@ -27,7 +27,6 @@ class EagerFusion(NamedTuple):
     parameter: float
     adds_last: bool = False  # the residual comes after the activation
     slope: Tensor | None = None  # prelu's: one, or one per channel
-    branches: tuple[tuple[Tensor, Tensor], ...] = ()  # inputs to normalise and add, with stats
 
 
 class Call(NamedTuple):

@@ -65,21 +65,20 @@ def run(call: Call) -> Tensor:
     return _choose(call, plain)(call)
 
 
-def is_eager(call: Call) -> bool:
-    """Whether `run` would take its eager branch."""
-    if is_dynamo_compiling() or not _PLAIN.issuperset(map(type, call.tensors)) or call.x is None:
-        return False
-    x = call.x
-    return (x.is_cpu or x.is_cuda) and not is_observed() and not (lacking and x.device in lacking)
-
-
 _PLAIN = frozenset((Tensor, Parameter, type(None)))
 
 
 def _run_eager_fusion(call: Call, fusion: EagerFusion) -> Tensor:
-    slope, residual = fusion.slope, call.residual
-    fuses = is_eager(call) and type(slope) in _PLAIN and call.x.dim() >= 2
-    if fuses and (slope is None or slope.shape in ((), (1,), (call.x.size(1),))):
+    x, slope, residual = call.x, fusion.slope, call.residual
+    fuses = (
+        not is_dynamo_compiling()
+        and _PLAIN.issuperset(map(type, (slope, *call.tensors)))
+        and x is not None
+        and (x.is_cpu or x.is_cuda)
+        and not (is_observed() or (lacking and x.device in lacking))
+        and x.dim() >= 2
+    )
+    if fuses and (slope is None or slope.shape in ((), (1,), (x.size(1),))):
         with contextlib.suppress(_native.Refused, _native.Unavailable):
             return extras.run(call)
     if not torch.jit.is_tracing():  # sizes are tensors then, and comparing them would warn

@@ -59,8 +59,7 @@ def forward(
     float32. `gates` is None unless `gated`, which is for relu and relu6: it holds each element's
     slope as one bit, in an order that depends on y's strides and that only `backward` knows.
 
-    An `EagerFusion`'s slope has one value per channel. Its branches go with relu, relu6 or no
-    activation, and with the residual they number `most_addends` at most.
+    An `EagerFusion`'s slope has one value per channel.
 
     y has `strides`, which must be dense, or without them stock's.
 
@@ -83,8 +82,8 @@ def backward(saved: Saved, grad: Tensor, needs: tuple[bool, ...], /) -> tuple[Te
     itself. gather is called exactly once with batch_stats, whatever is needed; the gradients of
     weight and bias are this rank's own.
 
-    With a slope, `needs` and the result have a fifth item, in the dtype of `stats`. The fusion has
-    no branches, and does not add last: neither changes what backward does for one layer.
+    With a slope, `needs` and the result have a fifth item, in the dtype of `stats`. The fusion does
+    not add last, since that changes nothing that backward does for the layer.
     """
 
 def backward_over(saved: Saved, grad: Tensor, needs: tuple[bool, ...], /) -> tuple[Tensor, ...]:
@@ -104,9 +103,6 @@ def unpool(grad: Tensor, taps: Tensor, size: int, padding: int, full_grad: Tenso
 
 def copy(source: Tensor, target: Tensor, /) -> None:
     """`target.copy_(source)` without autograd, quicker between contiguous and channels-last."""
-
-def most_addends(like: Tensor, /) -> int:
-    """How many branches and residuals one map can add to its input, on the device of `like`."""
 
 def gate_bytes(like: Tensor, outer: int, channels: int, inner: int, /) -> int:
     """The length of `gates` for an input of these sizes, with the dtype and device of `like`."""

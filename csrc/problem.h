@@ -87,14 +87,6 @@ struct Problem {
   const void* own_partial;  // in Stage::apply: this rank's, for the parameters' gradients
 };
 
-// A further input, which is normalised with statistics taken earlier and added before the
-// activation. `x` is null where there is none.
-struct Branch {
-  const void* x;
-  const void* stats;
-};
-inline constexpr int most_branches = 2;
-
 struct Forward : Problem {
   void* y;                     // null for the statistics alone
   ChannelVector weight, bias;  // 1 and 0 where absent
@@ -103,9 +95,8 @@ struct Forward : Problem {
   int64_t* counter;  // optional: batches seen
   bool cumulative;   // momentum is 1 / (*counter + 1)
   double momentum, eps;
-  ChannelVector negative_slope;    // prelu's
-  bool adds_last;                  // the residual is added after the activation
-  Branch branches[most_branches];  // with no activation or a clamp, and without adds_last
+  ChannelVector negative_slope;  // prelu's
+  bool adds_last;                // the residual is added after the activation
 
   constexpr bool reduces() const { return batch_stats && stage != Stage::apply; }
   constexpr bool maps() const { return stage != Stage::reduce && y; }

@@ -1,4 +1,4 @@
-"""PReLU, an add that comes last, and sums of branches, against stock's layers in float64."""
+"""PReLU and the add that comes last, against stock's layers in float64."""
 
 import copy
 import io
@@ -16,32 +16,26 @@ import bnext
 from bnext import _native
 from bnext.call import EagerFusion, Saved
 
-# Each is (layers, activation, where the residual goes).
+# Each is (activation, where the residual goes).
 PATTERNS = {
-    "prelu": (1, "one slope", None),
-    "add+prelu": (1, "slopes", "first"),
-    "prelu+add": (1, "slopes", "last"),
-    "mish+add": (1, nn.Mish(), "last"),
-    "silu+add": (1, nn.SiLU(), "last"),
-    "relu+add": (1, nn.ReLU(), "last"),
-    "two": (2, nn.Identity(), None),
-    "two+relu": (2, nn.ReLU(), None),
-    "two+add+relu6": (2, nn.ReLU6(), "first"),
-    "three+relu": (3, nn.ReLU(), None),
-    "three+prelu": (3, "slopes", None),
-    "six+add+relu": (6, nn.ReLU(), "first"),
+    "prelu": ("one slope", None),
+    "add+prelu": ("slopes", "first"),
+    "prelu+add": ("slopes", "last"),
+    "mish+add": (nn.Mish(), "last"),
+    "silu+add": (nn.SiLU(), "last"),
+    "relu+add": (nn.ReLU(), "last"),
 }
 
 
 class Net(nn.Module):
-    """Takes each layer's input, then the residual. With `fused` off, it is plain torch."""
+    """Takes the layer's input, then the residual. With `fused` off, it is plain torch."""
 
     def __init__(self, pattern, shape=(3, 4, 3, 2)):
         super().__init__()
-        count, activation, self.place = PATTERNS[pattern]
+        activation, self.place = PATTERNS[pattern]
         self.fused, self.mask, channels = True, None, shape[1]
         layer = {2: bnext.BatchNorm1d, 3: bnext.BatchNorm1d, 4: bnext.BatchNorm2d}[len(shape)]
-        self.layers = nn.ModuleList(layer(channels, eps=0.01) for _ in range(count))
+        self.layer = layer(channels, eps=0.01)
         if isinstance(activation, str):
             activation = nn.PReLU(channels if activation == "slopes" else 1)
         self.act = activation
@@ -50,20 +44,18 @@ class Net(nn.Module):
                 tensor.uniform_(*((0.5, 2) if "var" in name else (-1, 2)))
 
     def inputs(self, shape=(3, 4, 3, 2)):
-        count = len(self.layers) + bool(self.place)
+        count = 1 + bool(self.place)
         return [torch.randn(shape, dtype=torch.float64) * 2 + i for i in range(count)]
 
     def forward(self, *inputs):
         residual = inputs[-1] if self.place else None
-        pairs = [(layer, inputs[i]) for i, layer in enumerate(self.layers)]
-        if self.fused and len(pairs) > 1:
-            return bnext.sum_branches(pairs, self.act, residual, self.mask)
+        x = inputs[0]
         if self.fused:
-            return self.layers[0](inputs[0], self.act, residual, self.mask, self.place == "last")
+            return self.layer(x, self.act, residual, self.mask, self.place == "last")
         if self.mask is not None:
-            pairs = [(layer, x.movedim(1, -1)[self.mask]) for layer, x in pairs]
+            x = x.movedim(1, -1)[self.mask]
             residual = residual if residual is None else residual.movedim(1, -1)[self.mask]
-        z = sum(normalise(*pair) for pair in pairs)
+        z = normalise(self.layer, x)
         self.z = z = z + residual if self.place == "first" else z
         y = self.act(z) + residual if self.place == "last" else self.act(z)
         if self.mask is None:
@@ -117,18 +109,13 @@ def table():
     shapes = cycle([(3, 16, 5, 8), (5, 7, 7, 7), (67, 65), (2, 3, 33, 33), (3, 40, 3)])
     modes = cycle(["train", "train", "masked", "eval", "train", "misaligned", "frozen"])
     for pattern, dtype, layout in product(PATTERNS, DTYPES, NATIVE_LAYOUTS):
-        mode = next(modes)
-        # A half-precision partial sum is rounded, which moves elements across a kink.
-        if dtype.itemsize > 2 or PATTERNS[pattern][0] == 1 or pattern == "two":
-            yield pattern, dtype, layout, next(shapes), mode
-        elif pattern == "two+relu":
-            yield pattern, dtype, layout, next(shapes), "train"
+        yield pattern, dtype, layout, next(shapes), next(modes)
 
 
 @pytest.mark.parametrize(("pattern", "dtype", "layout", "shape", "mode"), list(table()), ids=str)
 def test_kernels(backend, pattern, dtype, layout, shape, mode):
     net = Net(pattern, shape).to(backend.device, torch.promote_types(dtype, torch.float32))
-    net.train(mode not in ("eval", "frozen")).layers.requires_grad_(mode != "frozen")
+    net.train(mode not in ("eval", "frozen")).layer.requires_grad_(mode != "frozen")
     if mode == "masked":
         net.mask = torch.rand(shape[:1] + shape[2:], device=backend.device) < 0.7
     offset = int(mode == "misaligned")
@@ -136,10 +123,9 @@ def test_kernels(backend, pattern, dtype, layout, shape, mode):
 
 
 @pytest.mark.parametrize("layout", NATIVE_LAYOUTS)
-@pytest.mark.parametrize("pattern", ["add+prelu", "three+relu"])
-def test_threads_that_share_channels(pattern, layout):
+def test_threads_that_share_channels(layout):
     shape, before = (24, 3, 48, 48), torch.get_num_threads()
-    net = Net(pattern, shape)
+    net = Net("add+prelu", shape)
     torch.set_num_threads(4)
     try:
         compare(net, [lay_out(x.float(), layout) for x in net.inputs(shape)])
@@ -147,13 +133,7 @@ def test_threads_that_share_channels(pattern, layout):
         torch.set_num_threads(before)
 
 
-def test_branches_in_different_layouts(backend):
-    net = Net("three+relu").to(backend.device)
-    layouts = zip(net.inputs(), ("channels_last", "gapped", "planar"), strict=True)
-    compare(net, [lay_out(x.float().to(backend.device), layout) for x, layout in layouts])
-
-
-@pytest.mark.parametrize("pattern", ["prelu+add", "silu+add", "three+relu"])
+@pytest.mark.parametrize("pattern", ["prelu+add", "silu+add"])
 def test_one_kernel_writes_the_output(pattern):
     net = Net(pattern).double()
     y = net(*[x.requires_grad_() for x in net.inputs()])
@@ -188,7 +168,7 @@ class Watching(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-SOME = ["prelu", "prelu+add", "mish+add", "two+add+relu6"]
+SOME = ["prelu", "prelu+add", "mish+add"]
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -280,7 +260,7 @@ def test_instance_norm_with_prelu(shape, slopes, tracks):
 
 def test_only_the_slope_learns():
     net = Net("prelu").double()
-    net.layers.requires_grad_(False)
+    net.layer.requires_grad_(False)
     plain, (x,) = net.plain(), net.inputs()
     for each in (net, plain):
         each(x).sin().sum().backward()
@@ -302,40 +282,28 @@ def test_a_residual_that_broadcasts_is_added_last():
 
 X = torch.ones(5, 3)
 REFUSALS = {
-    r"PReLU's weight has shape \[2\]": lambda a, b: a(X, nn.PReLU(2)),
-    "PReLU's weight has dtype": lambda a, b: a(X, nn.PReLU().double()),
-    "or of nn.PReLU": lambda a, b: a(X, "prelu"),
-    "residual has shape": lambda a, b: a(X, "relu", torch.ones(2), add_last=True),
-    "branches is empty": lambda a, b: bnext.sum_branches([]),
-    r"expected \(layer, input\)": lambda a, b: bnext.sum_branches([a, b]),
-    "branch 1 is a BatchNorm1d": lambda a, b: bnext.sum_branches([(a, X), (nn.BatchNorm1d(3), X)]),
-    r"branch 1 is \[4, 3\]": lambda a, b: bnext.sum_branches([(a, X), (b, X[1:])]),
-    "has 2 features": lambda a, b: bnext.sum_branches([(a, X), (bnext.BatchNorm1d(2), X)]),
-    "has dtype torch.float64": lambda a, b: bnext.sum_branches([(a, X), (b.double(), X)]),
-    "activation is 'nope'": lambda a, b: bnext.sum_branches([(a, X), (b, X)], "nope"),
+    r"PReLU's weight has shape \[2\]": lambda a: a(X, nn.PReLU(2)),
+    "PReLU's weight has dtype": lambda a: a(X, nn.PReLU().double()),
+    "or of nn.PReLU": lambda a: a(X, "prelu"),
+    "residual has shape": lambda a: a(X, "relu", torch.ones(2), add_last=True),
 }
 
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_refusals_change_nothing(message):
-    layers = bnext.BatchNorm1d(3), bnext.BatchNorm1d(3)
+    layer = bnext.BatchNorm1d(3)
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
-        REFUSALS[message](*layers)
-    assert not any(each.num_batches_tracked or each.running_mean.any() for each in layers)
+        REFUSALS[message](layer)
+    assert not (layer.num_batches_tracked or layer.running_mean.any())
 
 
 def test_the_compiled_module_refuses_what_it_cannot_read(backend):
     call = native_call(build(Case((4, 3, 2)), backend.device))
-    x, stats = call.x, backend.native.statistics(call)
+    x = call.x
     for fusion in (
         EagerFusion("prelu", 1.0),
         EagerFusion("prelu", 1.0, slope=x.new_ones(2)),
         EagerFusion("relu", 1.0, slope=x.new_ones(3)),
-        EagerFusion("silu", 1.0, branches=((x, stats),)),
-        EagerFusion("relu", 1.0, branches=((x, stats),) * 3),
-        EagerFusion("relu", 1.0, branches=((x[1:], stats),)),
-        EagerFusion("relu", 1.0, branches=((x, stats[1:]),)),
-        EagerFusion("relu", 1.0, branches=((None, stats),)),
     ):
         with pytest.raises(_native.Refused):
             backend.native.forward(call._replace(fusion=fusion), True, False, None)

@@ -21,14 +21,12 @@ FORMS = {
     "masked": lambda bn, x, r: bn(x, "silu", r, r[:, 0] > 0),
     "frozen": lambda bn, x, r: bn.eval().requires_grad_(False)(x, "relu"),
     "prelu": lambda bn, x, r: bn(x, nn.PReLU(dtype=x.dtype)),
-    "sum + relu": lambda bn, x, r: bnext.sum_branches([(bn, x), (bn, r * 2)], "relu", r),
     "instance": lambda bn, x, r: bnext.InstanceNorm2d(16)(x, "relu"),
 }
 # These hand the very gradient on to the residual.
 PASSING_ON = {
     "add": lambda bn, x, r: bn(x, None, r),
     "relu + add": lambda bn, x, r: bn(x, "relu", r, add_last=True),
-    "sum": lambda bn, x, r: bnext.sum_branches([(bn, x), (bn, x)], None, r),
     "instance + add": lambda bn, x, r: bnext.InstanceNorm2d(16)(x, None, r),
 }
 

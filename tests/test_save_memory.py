@@ -91,8 +91,7 @@ def pooled(layer, x):
 
 
 def branches(net, x):
-    pairs = [(norm, conv(x)) for norm, conv in zip(net.norms, net.convs, strict=True)]
-    return bnext.sum_branches([*pairs, (net.last, x)], "relu", residual=x)
+    return net.last(x, "relu", net.norms[1](net.convs[1](x), residual=x))
 
 
 def counting_rebuilds():
@@ -370,6 +369,17 @@ def test_a_compiled_graph_keeps_the_inputs_alone(device, how):
     more, *expected = run(usual)
     assert (less, more) == (4, 7)
     torch.testing.assert_close(results, expected)
+
+
+@pytest.mark.parametrize(("saves", "kept"), [(True, 3), (False, 5)])
+def test_a_converted_model_saves_memory_when_compiled(saves, kept):
+    units = [(nn.Conv2d(C, C, 1), nn.BatchNorm2d(C), nn.ReLU()) for _ in range(2)]
+    model = nn.Sequential(*units[0], *units[1], nn.Conv2d(C, C, 1)).double()
+    bnext.convert(model, save_memory=saves)
+    torch.compiler.reset()
+    x = images().double()
+    y = torch.compile(model, backend="aot_eager_decomp_partition", fullgraph=True)(x)
+    assert sum(each.shape == x.shape for each in y.grad_fn.saved_tensors) == kept
 
 
 def test_compiled_autograd(device):

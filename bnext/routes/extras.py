@@ -1,8 +1,6 @@
-"""The kernels under autograd, for an `EagerFusion`: PReLU, an add that comes last, and branches."""
+"""The kernels under autograd, for an `EagerFusion`: PReLU, and an add that comes last."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -14,13 +12,6 @@ from ..activations import zero_masked
 from ..call import Call, EagerFusion, Fusion, Saved, differentiable, needs_grad
 from ..saving import outputs, sweep
 from . import gradients, kernels
-
-
-class Branch(NamedTuple):
-    """One layer of a sum. Once it has `stats`, its buffers are up to date."""
-
-    call: Call
-    stats: Any
 
 
 def run(call: Call) -> Tensor:
@@ -40,49 +31,9 @@ def run(call: Call) -> Tensor:
     return y
 
 
-def run_sum(branches: Sequence[Branch], residual: Tensor | None, fusion: Fusion) -> Tensor:
-    """`fusion(sum(branches) + residual)`, laid out as the first branch is.
-
-    The activation is one that has gates, or none. Only the first branch may lack its `stats`.
-    """
-    room = _native.kernels.most_addends(branches[0].call.x)
-    if len(branches) - 1 + (residual is not None) > room:
-        residual = run_sum(branches[room:], residual, Fusion("identity", 1.0))
-        branches = branches[:room]
-    tensors = [each for call, _ in branches for each in (call.x, call.weight, call.bias)]
-    if not (
-        is_grad_enabled() and any(t is not None and t.requires_grad for t in (residual, *tensors))
-    ):
-        return _map(branches, residual, fusion, False)[0]
-    calls = [call._replace(residual=residual) for call, _ in branches if call.save_memory]
-    for call in calls:
-        sweep.drop_earlier_outputs(call)
-    y = SumFunction.apply((branches, fusion), residual, *tensors)
-    if len(calls) == len(branches) and all(map(outputs.is_worthwhile, calls)):
-        make = partial(_sum_again, fusion, [stats for stats, *_ in y.grad_fn.state[0]])
-        y.grad_fn.output = outputs.Output(y, make, *(call.x for call in calls), residual)
-    return y
-
-
-def _sum_again(fusion: Fusion, stats: list[Tensor], *tensors: Any) -> Tensor:
-    *inputs, residual = tensors
-    branches = [Branch(Call(x), own) for x, own in zip(inputs, stats, strict=True)]
-    return _map(branches, residual, fusion, False)[0]
-
-
 def _with_slope(call: Call, slope: Tensor) -> Call:
     fusion: Any = call.fusion
     return call._replace(fusion=fusion._replace(slope=slope.expand(call.x.size(1))))
-
-
-def _map(branches: Sequence[Branch], residual: Any, fusion: Fusion, gated: bool) -> tuple[Any, ...]:
-    (call, stats), *others = branches
-    added = tuple((each.call.x, each.stats) for each in others)
-    call = call._replace(residual=residual, fusion=EagerFusion(*fusion, branches=added))
-    if stats is None:
-        return _native.kernels.forward(call, True, gated, None)
-    y, gates = _native.kernels.apply(Saved(call, stats, None, None), gated)
-    return y, stats, gates
 
 
 class LayerFunction(torch.autograd.Function):
@@ -129,47 +80,5 @@ class LayerFunction(torch.autograd.Function):
         return by_x, by_weight, by_bias, by_residual, by_slope, None
 
 
-class SumFunction(torch.autograd.Function):
-    """It takes (branches, fusion), the residual, then each branch's x, weight and bias.
-
-    To backward, a branch is a layer whose residual was all the rest: they share one set of gates.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, terms: Any, residual: Any, *_: Any) -> Tensor:
-        branches, fusion = terms
-        y, stats, gates = _map(branches, residual, fusion, fusion.activation != "identity")
-        tensors, layers = [], []
-        for call, own in branches:
-            tensors += [None if kernels.is_frozen(call) else call.x, call.weight]
-            layers.append((stats if own is None else own, call.bias, call.batch_stats, call.eps))
-        ctx.save_for_backward(gates, *tensors)
-        ctx.state = layers, y.stride(), fusion  # `kernels.save` says why these are not saved
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        gates, *tensors = ctx.saved_tensors
-        layers, strides, fusion = ctx.state
-        _, need_residual, *wanted = ctx.needs_input_grad
-        by_residual, grads, last = None, [], len(layers) - 1
-        is_raw = gradients.is_raw(grad)
-        is_passed_on = need_residual and gates is None
-        owns_grad = is_raw and not is_passed_on and is_alone(holders(grad))
-        for index, (stats, bias, batch_stats, eps) in enumerate(layers):
-            x, weight = tensors[2 * index : 2 * index + 2]
-            call = Call(x, weight, bias, batch_stats=batch_stats, eps=eps, fusion=fusion)
-            needs: Any = *wanted[3 * index : 3 * index + 3], need_residual and index == 0
-            saved = Saved(call, stats, gates, strides)
-            if is_raw:
-                *own, gated = gradients.raw(saved, grad, needs, owns_grad and index == last)
-            else:
-                *own, gated = gradients.backward(saved, grad, needs)
-            by_residual = gated if index == 0 else by_residual
-            grads += own
-        gradients.release(ctx)
-        return None, by_residual, *grads
-
-
 # For the reason in kernels.py.
-inline_only(LayerFunction.backward, SumFunction.backward, callees_too=True)
+inline_only(LayerFunction.backward, callees_too=True)

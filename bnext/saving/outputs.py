@@ -13,7 +13,7 @@ from .. import _native
 from .._torch import compiler, graph, state
 from ..call import Call, EagerFusion, Fusion, Saved
 
-LONGEST_CHAIN = 4
+LONGEST_CHAIN = 5
 """Residual blocks are rebuilt one from another, and all of those are then held at once. So an
 output that would make a longer chain is kept, and the next chain starts from it."""
 

@@ -82,12 +82,11 @@ def explain(model: nn.Module, *example_inputs: Any, **example_kwargs: Any) -> Ex
             _run(model, example_inputs, example_kwargs)
         with _observed() as direct, Readers(model, list(layers)) as readers:
             _run(model, example_inputs, example_kwargs)
-        fused_sums = {
-            output.whole_sum()
-            for layer in layers
-            for run, output in zip(runs[layer], readers.outputs[layer], strict=False)
-            if run.adds
-        }
+        fused_sums: dict[Value, bool] = defaultdict(bool)  # whether a layer took the activation too
+        for layer in layers:
+            for run, output in zip(runs[layer], readers.outputs[layer], strict=False):
+                if run.adds:
+                    fused_sums[output.whole_sum()] |= bool(run.activation)
         rows = [
             _row(row, runs[layer], readers.outputs[layer], fused_sums)
             for row, layer in zip(rows, layers, strict=True)
@@ -182,7 +181,7 @@ def _static_row(name: str, layer: nn.Module) -> Row:
     return Row(name, "stock", "", reason_to_leave(layer, False) or "not converted")
 
 
-def _row(row: Row, runs: list[_Run], outputs: list[Value], fused_sums: set[Value]) -> Row:
+def _row(row: Row, runs: list[_Run], outputs: list[Value], fused_sums: dict[Value, bool]) -> Row:
     if not runs:
         if row.kernel == "stock":
             return row
@@ -201,9 +200,11 @@ def _row(row: Row, runs: list[_Run], outputs: list[Value], fused_sums: set[Value
     return row._replace(fused_with=fused_with, note=note)
 
 
-def _why_not_more(run: _Run, value: Value, fused_sums: set[Value]) -> str:
+def _why_not_more(run: _Run, value: Value, fused_sums: dict[Value, bool]) -> str:
     """Why a call took no activation."""
     subject = "its output"
+    if run.adds and fused_sums[value.whole_sum()]:
+        return ""
     if run.adds and value.reads and value.reads[0].sum:
         subject, value = "the sum", value.reads[0].sum.whole_sum()
     elif value.whole_sum() in fused_sums:

@@ -45,7 +45,7 @@ bool has_length(py::handle tuple, int length) {
   return PyTuple_Check(tuple.ptr()) && PyTuple_GET_SIZE(tuple.ptr()) == length;
 }
 
-constexpr int fusion_fields = 2, eager_fusion_fields = 5;
+constexpr int fusion_fields = 2, eager_fusion_fields = 4;
 
 Activation activation_of(py::handle fusion) {
   Items items(fusion, has_length(fusion, fusion_fields) ? fusion_fields : eager_fusion_fields);
@@ -66,18 +66,6 @@ Extras extras_of(py::handle fusion, Activation activation) {
     for (int skipped = 0; skipped < fusion_fields; ++skipped) items.object();
     extras.adds_last = items.flag();
     extras.slope = items.object();
-    const py::handle branches = items.object();
-    while (extras.branch_count < most_branches && !has_length(branches, extras.branch_count))
-      ++extras.branch_count;
-    Items each(branches, extras.branch_count);
-    for (int i = 0; i < extras.branch_count; ++i) {
-      Items pair(each.object(), 2);
-      extras.branches[i] = {pair.object(), pair.object()};
-    }
-    require(!extras.branch_count ||
-                (!extras.adds_last &&
-                 (activation.is_clamp() || activation.kind == ActivationKind::identity)),
-            "this activation takes no branches");
   }
   require(extras.slope.is_none() != (binding::Listed(activation.kind) == binding::Listed::prelu),
           "prelu, and nothing else, takes a slope");

@@ -15,10 +15,6 @@ inline constexpr const char* saved_fields[] = {"call", "stats", "gates", "stride
 struct Extras {
   bool adds_last = false;
   py::handle slope = Py_None;
-  int branch_count = 0;
-  struct {
-    py::handle x, stats;
-  } branches[most_branches];
 };
 
 // The handles are borrowed from the tuple.

@@ -15,9 +15,6 @@ class Device {
 
   int64_t gate_bytes(const Shape& shape, DType dtype) const;
 
-  // How many tensors a forward with branches can add to x, the residual among them.
-  int most_addends() const { return is_cuda_ ? 1 : most_branches; }
-
   // Whether its own transposition is quicker than torch's copy.
   bool is_quick_at(const Transposition& problem) const;
 

@@ -57,7 +57,6 @@ PYBIND11_MODULE(BNEXT_MODULE, module) {
   module.def("pool", &bnext::pool);
   module.def("unpool", &bnext::unpool);
   module.def("copy", &bnext::copy);
-  module.def("most_addends", &bnext::most_addends);
   module.def("gate_bytes", &bnext::gate_bytes);
   module.def("instruction_sets", &cpu::instruction_sets);
   module.def("instruction_set", &cpu::instruction_set);

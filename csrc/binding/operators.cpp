@@ -112,24 +112,6 @@ struct Layer {
   }
 };
 
-// What a forward problem's map adds, beyond a residual before the activation.
-struct Addends {
-  Tensor branches[most_branches], stats[most_branches];
-
-  Addends(Inputs& inputs, Forward& problem) {
-    const Extras& extras = inputs.call.extras;
-    problem.adds_last = extras.adds_last && problem.residual;
-    require(extras.branch_count + bool(inputs.residual) <= inputs.device.most_addends(),
-            "there are too many branches for this device");
-    for (int i = 0; i < extras.branch_count; ++i) {
-      branches[i] = inputs.layout.elements(Tensor::read(extras.branches[i].x));
-      stats[i] = Tensor::read(extras.branches[i].stats);
-      require(bool(branches[i]), "a branch is missing");
-      problem.branches[i] = {branches[i].data(), inputs.stats(stats[i])};
-    }
-  }
-};
-
 // What a forward problem's map writes.
 struct Outputs {
   Tensor y, gates;
@@ -137,6 +119,7 @@ struct Outputs {
   Outputs(Inputs& inputs, bool gated, Forward& problem) : y(inputs.layout.new_output()) {
     require(!gated || problem.activation.is_clamp(), "this activation has no gates");
     if (gated) gates = y.new_empty({inputs.gate_bytes()}, torch().uint8);
+    problem.adds_last = inputs.call.extras.adds_last && problem.residual;
     problem.y = y.data();
     problem.gates = static_cast<uint8_t*>(gates.data());
   }
@@ -149,7 +132,6 @@ py::tuple forward(py::handle call_tuple, bool saves, bool gated, py::handle stri
   const Within event = profiled("forward", call.activation, !call.residual.is_none());
   Inputs inputs(call, strides);
   auto problem = inputs.problem<Forward>();
-  const Addends addends(inputs, problem);
   const Layer layer(inputs, saves, problem);
   const Outputs outputs(inputs, gated, problem);
   inputs.run(problem, forward_partial_rows);
@@ -184,7 +166,6 @@ py::tuple apply(py::handle saved_tuple, bool gated) {
   problem.running_mean = row(row_mean_hi);
   problem.weight = row(row_scale);
   problem.bias = row(row_shift);
-  const Addends addends(inputs, problem);
   const Outputs outputs(inputs, gated, problem);
   inputs.device.run(problem);
   return py::make_tuple(outputs.y.object(), outputs.gates.object());
@@ -200,8 +181,7 @@ static py::tuple run_backward(py::handle saved_tuple, py::handle grad_object,
   const bool activated = call.activation.kind != ActivationKind::identity;
   const bool recomputes = activated && !gates;
   const Within event = profiled("backward", call.activation, needs.residual);
-  require(!call.extras.adds_last && !call.extras.branch_count,
-          "backward takes one layer, as if nothing were added last");
+  require(!call.extras.adds_last, "backward takes the layer as if nothing were added last");
   if (!recomputes) call.residual = Py_None;
   // Without x, the gradient takes its place, and whatever is computed from that goes unused.
   const bool has_x = !call.x.is_none();
@@ -246,12 +226,6 @@ static py::tuple run_backward(py::handle saved_tuple, py::handle grad_object,
                           grad_slope.object());
   }
   return py::make_tuple(grad_x.object(), grad_weight.object(), grad_bias.object(), by_residual);
-}
-
-int most_addends(py::handle like_object) {
-  const Tensor like = Tensor::describe(like_object);
-  require(bool(like), "the input is missing");
-  return Device(like).most_addends();
 }
 
 py::tuple backward(py::handle saved, py::handle grad, py::handle needs) {

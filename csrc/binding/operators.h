@@ -11,7 +11,6 @@ py::tuple apply(py::handle saved, bool gated);
 py::tuple backward(py::handle saved, py::handle grad, py::handle needs);
 
 py::tuple backward_over(py::handle saved, py::handle grad, py::handle needs);
-int most_addends(py::handle like);
 int64_t gate_bytes(py::handle like, int64_t outer, int64_t channels, int64_t inner);
 
 // An event in torch's profiler, if that is running.

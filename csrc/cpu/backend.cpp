@@ -61,8 +61,7 @@ std::atomic<const InstructionSet*> in_use{&builds.front()};
 }  // namespace
 
 void run(const Forward& problem, int threads) {
-  const bool only_maps =
-      !problem.batch_stats && !problem.residual && !problem.gates && !problem.branches[0].x;
+  const bool only_maps = !problem.batch_stats && !problem.residual && !problem.gates;
   const Layout layout = make_layout(problem.shape, problem.dtype, only_maps);
   if (problem.gates && problem.shape.elements() > 0) {
     // No kernel writes the spare bytes at the end, or those past the end of a short last row.

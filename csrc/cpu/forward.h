@@ -24,23 +24,12 @@ class ForwardJob {
       operands.features |= problem.adds_last ? with_late_residual : with_residual;
     if (problem.gates) operands.features |= with_gates;
     operands.output = problem.y;
-    unsigned rows = affine_rows | (problem.negative_slope.data ? 1 << row_negative_slope : 0);
-    for (int i = 0; i < most_branches && problem.branches[i].x; ++i) {
-      operands.features |= with_branch << i;
-      operands.branches[i] = problem.branches[i].x;
-      rows |= affine_rows << (row_branches + 3 * i);
-    }
+    const unsigned rows = affine_rows | (problem.negative_slope.data ? 1 << row_negative_slope : 0);
     map = {forward_kernel(problem.dtype, operands), operands, rows};
   }
 
   void prepare(const Table<Real>& table, bool publishes) const {
     if (problem_.negative_slope.data) table.read(row_negative_slope, problem_.negative_slope);
-    for (int i = 0; i < most_branches && problem_.branches[i].x; ++i) {
-      void* const stats = const_cast<void*>(problem_.branches[i].stats);
-      for (int row : {row_mean_hi, row_scale, row_shift}) {
-        table.read(row_branches + 3 * i + row, row_of<Real>(problem_, stats, row));
-      }
-    }
     if (reduce.kernel) return choose_pivots(table);
     if (problem_.batch_stats) merge_ranks(table);
     make_coefficients(table, publishes);

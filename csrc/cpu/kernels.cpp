@@ -62,10 +62,9 @@ struct AffinePair {
   AffinePair() = default;
 
   template <class T>
-  BNEXT_INLINE explicit AffinePair(const Strand<T>& strand, int first_row = 0) {
-    const Pack<Real> mean = strand.coefficient(first_row + row_mean_hi),
-                     scale = strand.coefficient(first_row + row_scale),
-                     shift = strand.coefficient(first_row + row_shift);
+  BNEXT_INLINE explicit AffinePair(const Strand<T>& strand) {
+    const Pack<Real> mean = strand.coefficient(row_mean_hi), scale = strand.coefficient(row_scale),
+                     shift = strand.coefficient(row_shift);
     low = {mean.low, scale.low, shift.low};
     high = {mean.high, scale.high, shift.high};
   }
@@ -111,21 +110,8 @@ void forward(const Operands& given_operands, const Tile& given_tile) {
   for_each_strand<T>(operands, tile, [&](const Strand<T>& strand) BNEXT_INLINE_LAMBDA {
     const AffinePair<Real> affine(strand);
     const auto acts = functor_pair(act, strand);
-    const auto has_branch = [&](int i) BNEXT_INLINE_LAMBDA {
-      return (is_clamp<Act> || std::is_same_v<Act, Identity>) &&
-             has<Features>(operands, with_branch << i);
-    };
-    AffinePair<Real> branches[most_branches]{};
-    BNEXT_UNROLL
-    for (int i = 0; i < most_branches; ++i) {
-      if (has_branch(i)) branches[i] = AffinePair<Real>(strand, row_branches + 3 * i);
-    }
     strand.for_each_step([&](const auto& step) BNEXT_INLINE_LAMBDA {
-      auto z = affine(step, step.read(operands.x), has<Features>(operands, with_residual));
-      BNEXT_UNROLL
-      for (int i = 0; i < most_branches; ++i) {
-        if (has_branch(i)) z = plus(z, branches[i](step, step.read(operands.branches[i]), false));
-      }
+      const auto z = affine(step, step.read(operands.x), has<Features>(operands, with_residual));
       if constexpr (is_clamp<Act>) {
         if (has<Features>(operands, with_gates)) {
           step.write_gates(
@@ -261,10 +247,9 @@ Kernel forward_kernel(DType dtype, const Operands& operands) {
       return forward<T, Act, decltype(features)::value>;
     };
     if constexpr (std::is_same_v<Act, Identity>) {
-      return specialise<T, 0, with_mask, with_residual, with_branch>(operands.features, instance);
+      return specialise<T, 0, with_mask, with_residual>(operands.features, instance);
     } else if constexpr (std::is_same_v<Act, Relu>) {
-      return specialise<T, 0, with_mask, with_residual, with_residual | with_gates,
-                        with_branch | with_gates, with_branch | with_residual | with_gates>(
+      return specialise<T, 0, with_mask, with_residual, with_residual | with_gates>(
           operands.features, instance);
     } else {
       return specialise<T, 0>(operands.features, instance);

@@ -24,8 +24,7 @@ enum CoefficientRow {
   row_slope = stats_rows,
   row_intercept,
   row_negative_slope,
-  row_branches,  // the fields of Affine, for each branch
-  coefficient_count = row_branches + 3 * most_branches,
+  coefficient_count,
 };
 
 // A tile is a set of strands. A strand is a series of packs whose lanes keep their channels: packs
@@ -55,8 +54,6 @@ enum Feature : unsigned {
   with_correction = 32,  // grad_x is for batch statistics
   with_grad_residual = 64,
   with_late_residual = 128,  // added after the activation
-  with_branch = 256,
-  with_second_branch = 512,
 };
 
 struct Operands {
@@ -67,7 +64,6 @@ struct Operands {
   void *output, *grad_residual;  // output is y or grad_x
   uint8_t* gates;
   const uint8_t* valid;
-  const void* branches[most_branches];
 };
 
 inline constexpr int moment_sums = 2, gradient_sums = backward_partial_rows, most_sums = 4;

@@ -57,8 +57,7 @@ class Schedule {
     const Operands& first = (job_.reduce.kernel ? job_.reduce : job_.map).operands;
     const Operands& last = writer();
     const int tensors = 1 + !!last.grad + !!last.output + !!last.grad_residual +
-                        __builtin_popcount(last.features & (with_residual | with_late_residual |
-                                                            with_branch | with_second_branch));
+                        !!(last.features & (with_residual | with_late_residual));
     return {job_.reduce.kernel != nullptr, is_smooth(first.activation), tensors};
   }
 

@@ -19,13 +19,7 @@ bool start_on_packs(Pointers... pointers) {
   return (reinterpret_cast<uintptr_t>(pointers) | ...) % pack_bytes == 0;
 }
 
-// What is added to the normalised input: the residual, or one branch.
-const void* addend(const Forward& problem) {
-  return problem.residual ? problem.residual : problem.branches[0].x;
-}
-const void* addend(const Backward& problem) { return problem.residual; }
-
-bool is_aligned(const Forward& problem) { return start_on_packs(problem.x, addend(problem)); }
+bool is_aligned(const Forward& problem) { return start_on_packs(problem.x, problem.residual); }
 bool is_aligned(const Backward& problem) {
   return start_on_packs(problem.x, problem.residual, problem.grad);
 }
@@ -46,7 +40,7 @@ Job make_job(const Direction& problem) {
           problem.maps(),
           problem.gates != nullptr,
           0};
-  job.side_bytes = backward && problem.gates ? gate_word_bytes : addend(problem) ? pack_bytes : 0;
+  job.side_bytes = backward && problem.gates ? gate_word_bytes : problem.residual ? pack_bytes : 0;
   job.irregular = problem.mask || !is_aligned(problem);
   return job;
 }
@@ -85,7 +79,6 @@ bool is_mish(const Problem& problem) {
 }
 
 Variant simplest_variant(const Forward& problem) {
-  if (problem.branches[0].x) return Variant::branches;
   if (problem.adds_last || is_mish(problem)) return Variant::further;
   if (problem.gates && !problem.residual) return Variant::general;
   if (problem.activation.kind == ActivationKind::relu)

@@ -12,7 +12,7 @@ struct ForwardPass : Pass<dtype, variant, is_checked> {
   using typename Base::Elements, typename Base::Real, typename Base::Values, typename Base::Loaded;
   using Direction = Forward;
   using Partial = Moments<Real>;
-  static constexpr bool backward = false, has_branch = variant == Variant::branches;
+  static constexpr bool backward = false;
 
   // Loaded early, so that the loads are over by the time the reduction is.
   struct Channel {
@@ -23,20 +23,15 @@ struct ForwardPass : Pass<dtype, variant, is_checked> {
     uint32_t begun;  // the lanes that have their pivot
   };
   struct ForReduce {};
-  struct One {
+  struct Normalises {
     Affine<Real> affine;
   };
-  struct Two {
-    Affine<Real> affine, branch;
-  };
-  using ForMap = typename Base::template PerChannel<std::conditional_t<has_branch, Two, One>>;
+  using ForMap = typename Base::template PerChannel<Normalises>;
 
   const Forward& problem;
   const Launch& launch;
 
-  // A branch travels in the residual's place.
   BNEXT_DEVICE Sources sources() const {
-    if constexpr (has_branch) return {{problem.x, true}, {}, {problem.branches[0].x, true}, {}};
     return {{problem.x, true}, {}, Base::source(problem.residual, Base::adds), {}};
   }
 
@@ -102,24 +97,15 @@ struct ForwardPass : Pass<dtype, variant, is_checked> {
       Elements::write(problem.running_var, channel, state.variance);
     }
     if (counts && problem.counter && channel == 0) add_one(problem.counter);
-    if constexpr (has_branch)
-      return {stats.affine,
-              Column<Affine<Real>, Real>::read(problem.branches[0].stats, channels, channel)};
-    else if constexpr (Base::is_prelu)
+    if constexpr (Base::is_prelu)
       return {{stats.affine}, Base::read_prelu(problem.negative_slope, channel)};
     else
       return {stats.affine};
   }
 
   BNEXT_DEVICE void map(const ForMap (&per_lane)[lanes], const Loaded& loaded) const {
-    const bool adds_last = variant > Variant::general && !has_branch && problem.adds_last;
-    Values z =
-        Base::before_activation(sources().residual && !adds_last && !has_branch, loaded, per_lane);
-    if constexpr (has_branch) {
-      const Values x = Base::side(loaded);
-      BNEXT_UNROLL
-      for (int lane = 0; lane < lanes; ++lane) z[lane] += per_lane[lane].branch(x[lane]);
-    }
+    const bool adds_last = variant > Variant::general && problem.adds_last;
+    Values z = Base::before_activation(sources().residual && !adds_last, loaded, per_lane);
     if ((Base::has_options || Base::adds) && problem.gates) {
       const auto clamp = Base::clamp(problem.activation);
       uint32_t open = 0;

@@ -24,8 +24,8 @@ Kernel<Direction> find_among(Variant variant) {
 template <class Direction, DType dtype, bool checked, Variant... shortcuts>
 Kernel<Direction> find_variant(Variant variant) {
   if constexpr (std::is_same_v<Direction, Forward>)
-    return find_among<Direction, dtype, checked, Variant::further, Variant::prelu,
-                      Variant::branches, shortcuts...>(variant);
+    return find_among<Direction, dtype, checked, Variant::further, Variant::prelu, shortcuts...>(
+        variant);
   else
     return find_among<Direction, dtype, checked, Variant::mish, Variant::prelu, shortcuts...>(
         variant);

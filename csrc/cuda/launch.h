@@ -116,7 +116,6 @@ enum class Variant : uint8_t {
   mish,      // backward only. This and the rest take any options too
   further,   // forward only: `general`, with mish and adds_last
   prelu,
-  branches,  // forward only: adds a normalised branch
 };
 
 // A block transposes one square tile.

@@ -51,8 +51,6 @@ struct Pass {
     } else if constexpr (is_prelu) {
       BNEXT_UNROLL
       for (int lane = 0; lane < lanes; ++lane) use(lane, per_lane[lane].prelu);
-    } else if constexpr (variant == Variant::branches) {
-      if (activation.is_clamp()) in_all_lanes(Clamp(activation.kind));
     } else {
       with_activation<Real>(activation, [&](auto functor) {
         using Functor = decltype(functor);

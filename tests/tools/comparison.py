@@ -55,17 +55,13 @@ def assert_same(converted, stock, x, tolerance=1e-9):
 
 
 @contextlib.contextmanager
-def kernel_calls(branch=""):
-    """Yields a list that gets each forward kernel's (what it fused, elements, weight).
-
-    A branch of a sum, which has only its statistics taken, is listed as having fused `branch`.
-    """
+def kernel_calls():
+    """Yields a list that gets each forward kernel's (what it fused, elements, weight)."""
     calls, kernels = [], _native.kernels
 
     def note(call, *pool):
         activation = call.fusion.activation
-        adds = call.residual is not None or bool(getattr(call.fusion, "branches", ()))
-        fused = ["add"] * adds + [activation] * (activation != "identity")
+        fused = ["add"] * (call.residual is not None) + [activation] * (activation != "identity")
         fused = fused[::-1] if getattr(call.fusion, "adds_last", False) else fused
         calls.append((" + ".join([*fused, *pool]), call.x.numel(), call.weight))
 
@@ -73,22 +69,17 @@ def kernel_calls(branch=""):
         note(call)
         return kernels.forward(call, *rest)
 
-    def statistics(call):
-        calls.append((branch, call.x.numel(), call.weight))
-        return kernels.statistics(call)
-
     def pool(call, *rest):
-        calls.pop()  # its own statistics
         note(call, "max_pool")
         return kernels.pool(call, *rest)
 
-    spies = {"forward": forward, "statistics": statistics, "pool": pool}
+    spies = {"forward": forward, "pool": pool}
     with mock.patch.object(_native, "kernels", SimpleNamespace(**vars(kernels) | spies)):
         yield calls
 
 
-def fusions(model, x, branch=""):
-    with kernel_calls(branch) as calls, torch.no_grad():
+def fusions(model, x):
+    with kernel_calls() as calls, torch.no_grad():
         copy.deepcopy(model)(x.clone())
     return [fused for fused, _, _ in calls]
 

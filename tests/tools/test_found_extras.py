@@ -12,7 +12,6 @@ from torch.nn.utils import prune
 import bnext
 from bnext.saving import outputs
 
-# "*" is a branch whose output is never written.
 PROGRAMS = {
     "return F.mish(self.unit(x))": ["mish"],
     "return self.prelu(self.unit(x) + x)": ["add + prelu"],
@@ -21,29 +20,29 @@ PROGRAMS = {
     "return self.smooth(self.act(self.unit(x))) + x": ["relu"],
     "return self.act(self.unit(x)) + x + x": ["relu + add"],
     "return self.act(self.smooth(self.unit(x)) + self.units[0](x))": ["silu", "add + relu"],
-    "return self.act(self.unit(x) + self.units[0](x))": ["*", "add + relu"],
-    "return self.act(self.bn(self.conv(x)) + self.bn2(self.conv(x)))": ["*", "add + relu"],
-    "return self.smooth(self.unit(x) + self.units[0](x) + self.bn(x))": ["*", "*", "add + silu"],
+    "return self.act(self.unit(x) + self.units[0](x))": ["", "add + relu"],
+    "return self.act(self.bn(self.conv(x)) + self.bn2(self.conv(x)))": ["", "add + relu"],
+    "return self.smooth(self.unit(x) + self.units[0](x) + self.bn(x))": ["", "add", "add + silu"],
     "r = self.bn(x)\nx = self.unit(x) + self.units[0](x)\nx += r\nreturn self.act(x)": [
         "",
-        "*",
+        "",
         "add + relu",
     ],
     "y = 0\nfor each in self.units:\n y += each(x)\ny += 0\nreturn self.act(y)": [
-        "*",
-        "*",
+        "",
+        "add",
         "add + relu",
     ],
-    "y = self.unit(x)\nr = self.units[0](x)\ny += r\nreturn self.act(y)": ["*", "add + relu"],
-    "return self.unit(x) + self.unit(x)": ["*", "add"],
+    "y = self.unit(x)\nr = self.units[0](x)\ny += r\nreturn self.act(y)": ["", "add + relu"],
+    "return self.unit(x) + self.unit(x)": ["", "add"],
     # The branch has a second reader, which may edit it or run in another mode.
     "y = self.unit(x)\nr = self.units[0](x)\ny += r\nreturn self.act(y), r.mul_(2), r": [
-        "*",
+        "",
         "add + relu",
     ],
-    "y = self.unit(x)\nr = self.units[0](x)\nr.mul_(2)\ny += r\nreturn y": ["*", ""],
+    "y = self.unit(x)\nr = self.units[0](x)\nr.mul_(2)\ny += r\nreturn y": ["", ""],
     "y = self.unit(x)\nr = self.units[0](x)\ny += r\ntorch.set_grad_enabled(False)\nz = r * 2\n"
-    "torch.set_grad_enabled(y.requires_grad)\nreturn y, r": ["*", "add"],
+    "torch.set_grad_enabled(y.requires_grad)\nreturn y, r": ["", "add"],
     # A later branch edits what an earlier one has read.
     "x = x * 2\nreturn self.unit(x) + x + self.edits(x)": ["add", "add"],
     "with torch.no_grad():\n x = x * 2\n y = self.bn(x) + self.edits(x)\nreturn y + self.unit(x)": [
@@ -51,7 +50,7 @@ PROGRAMS = {
         "add",
         "add",
     ],
-    "return self.unit(x) + self.pooled(x)": ["*", ""],
+    "return self.unit(x) + self.pooled(x)": ["", ""],
 }
 
 
@@ -66,9 +65,9 @@ def blocks(body, **options):
 @pytest.mark.parametrize("body", PROGRAMS)
 def test_program(body):
     stock, converted = blocks(body)
-    assert fusions(converted, images(), "*") == PROGRAMS[body]
+    assert fusions(converted, images()) == PROGRAMS[body]
     told = {row.fused_with for row in bnext.explain(converted, images()).rows}
-    assert set(PROGRAMS[body]) - {"", "*"} <= {part for each in told for part in each.split("; ")}
+    assert set(PROGRAMS[body]) - {""} <= {part for each in told for part in each.split("; ")}
     for training in (True, False):
         stock.train(training), converted.train(training)
         with torch.set_grad_enabled(".edits(x)" not in body or "no_grad" in body):
@@ -139,13 +138,13 @@ def test_real_blocks():
     from timm.models.byobnet import MobileOneBlock, RepVggBlock
 
     for block, expected in (
-        (residual_block(downsample=True), ["relu", "*", "add + relu"]),
-        (RepVggBlock(4, 4), ["", "*", "add + relu"]),
-        (MobileOneBlock(4, 4, num_conv_branches=3), ["", "*", "*", "*", "add + relu"]),
-        (MobileOneBlock(4, 8, 1, num_conv_branches=2), ["*", "add + relu"]),
+        (residual_block(downsample=True), ["relu", "", "add + relu"]),
+        (RepVggBlock(4, 4), ["", "", "add + relu"]),
+        (MobileOneBlock(4, 4, num_conv_branches=3), ["", "", "add", "add", "add + relu"]),
+        (MobileOneBlock(4, 8, 1, num_conv_branches=2), ["", "add + relu"]),
     ):
         stock, converted = pair(block)
-        assert fusions(converted, images(), "*") == expected
+        assert fusions(converted, images()) == expected
         assert_same(converted, stock, images())
 
 

@@ -247,7 +247,7 @@ def test_random_programs(seed):
         converted = bnext.convert(copy.deepcopy(stock))
         for training in (True, False):
             x = images()
-            with kernel_calls("branch") as calls:
+            with kernel_calls() as calls:
                 error, actual = result_or_error(converted.train(training), x)
             expected_error, expected = result_or_error(stock.train(training), x)
             assert error is expected_error, body
@@ -255,7 +255,7 @@ def test_random_programs(seed):
             fused.update(what for what, _, _ in calls)
             errors.add(error)
     assert fused >= {"", "relu", "silu", "sigmoid", "tanh", "elu", "add", "add + relu"}
-    assert fused >= {"branch", "prelu", "mish", "leaky_relu + add", "max_pool"}
+    assert fused >= {"prelu", "mish", "leaky_relu + add", "max_pool"}
     assert errors >= {None, RuntimeError, AttributeError, IndexError, TypeError}
 
 

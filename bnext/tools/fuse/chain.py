@@ -20,7 +20,6 @@ from torch.nn import MaxPool2d, Module
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from ... import sums
 from ..._torch.compiler import inline_only
 from ..._torch.modules import is_called_plainly, plain_child
 from ..._torch.state import is_followed, is_profiling
@@ -28,7 +27,6 @@ from ...activations import adding_last, stands_for_module
 from ...instances import InstanceNorm2d
 from ...modules import BatchNorm2d, Synchronised, run_layer
 from ...pools import run_pooled
-from ...sums import Sum
 from ..binding import Owner
 from ..known import (
     IDENTITY,
@@ -52,6 +50,13 @@ _ADD = torch.add if is_torchs(torch.add) else None
 _MISSING = object()
 
 
+class _Unshared:
+    """A layer's output that nobody else holds, so that `+=` need not edit it."""
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value
+
+
 class Chain:
     def __init__(self) -> None:
         self.busy = False
@@ -62,12 +67,10 @@ class Chain:
         self.layer: Any = None
         self.normalize: Any = None
         self.residual: Any = None
-        """A tensor, or a `Sum` of other layers."""
         self.activation: Any = None
         """One that has joined the layer's call. Only an addition or a pool may still follow."""
         self.extends = False
-        """Whether the layer may add after its activation, or take part in a `Sum`."""
-        self.last_beside: Any = None
+        """Whether the layer may add after its activation, or add several terms."""
         self.gates_only = False
         """Whether the layer takes only those activations whose backward does not need its input."""
         self.is_hurried = not (is_dynamo_compiling() or is_profiling())
@@ -159,58 +162,37 @@ class Chain:
 
     def add(self, left: Any, right: Any, function: Any) -> "Chain":
         """Stands for `function(left, right)`, a form of addition. Either may be the chain."""
+        is_unshared = type(left) is _Unshared
+        left = left.value if is_unshared else left
         if self.layer is not None:
             other = right if left is self else left
             if function is operator.iadd:  # `other += y` edits `other`, which others may hold
-                adds = (left is self or type(left) in (Sum, int)) and is_tensors_own("__iadd__")
+                may_skip_edit = left is self or is_unshared or type(left) is int
+                adds = may_skip_edit and is_tensors_own("__iadd__")
             else:
                 adds = function is _ADD or (function is operator.add and is_tensors_own("__add__"))
             if adds and self.join(other, left):
                 return self
-        return self.start(function(self.settle(self.take(left)), self.settle(self.take(right))))
+        return self.start(function(self.take(left), self.take(right)))
 
     def join(self, other: Any, left: Any) -> bool:
         """Make `other` part of the waiting layer's residual, if it can be."""
         if type(other) is int:
             return other == 0 and self.extends  # where a loop starts its sum
-        if type(other) is Sum and not (
-            self.takes_sums() and other.records == torch.is_grad_enabled()
-        ):
-            other = other.evaluate()
-        if not self.fits(other.like if type(other) is Sum else other, left):
+        if not self.fits(other, left):
             return False
-        if self.residual is not None:
-            if not self.takes_sums():
-                return False
-            other = Sum.of(self.residual).plus(Sum.of(other))
-        self.residual = other
+        if self.residual is None:
+            self.residual = other
+        elif self.extends and self.activation is None:
+            self.residual = self.residual + other  # so that an activation can still join
+        else:
+            return False
         return True
 
-    def is_ordinary(self) -> bool:
-        """Whether the waiting layer is a batch norm that is neither synchronised nor compiled."""
-        is_unsynchronised = self.normalize is run_layer or self.normalize is BatchNorm2d.forward
-        return self.extends and is_unsynchronised
-
-    def takes_sums(self) -> bool:
-        return self.is_ordinary() and self.activation is None
-
-    def defer(self) -> Any:
-        """`take`, for an operand of `add`. A layer that was waiting becomes a `Sum`."""
-        if self.layer is None or not self.takes_sums():
-            return self.take(self)
-        earlier = None if self.residual is None else Sum.of(self.residual)
-        # Any code may run before the sum is used, and must have no way to edit its inputs.
-        if not (
-            self.is_private() and _is_dense(self.value) and (not earlier or earlier.is_private)
-        ):
-            return Sum((), self.take(self), True)
-        layer, self.layer, self.residual = self.layer, None, None
-        total = sums.defer(layer, self.take(self))
-        return total.plus(earlier) if earlier else total
-
-    def settle(self, value: Any) -> Any:
-        """The ordinary value of what may be a `Sum`."""
-        return value.evaluate() if type(value) is Sum else value
+    def operand(self) -> Any:
+        """`take`, for the left operand of `add`."""
+        is_new = self.layer is not None and self.extends
+        return _Unshared(self.take(self)) if is_new else self.take(self)
 
     def fits(self, other: Any, left: Any) -> bool:
         """Whether the sum has the shape, dtype and memory layout of the layer's own output."""
@@ -265,8 +247,10 @@ class Chain:
 
     def pool(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Run the waiting layer together with `callee`, if that is a pool which can join it."""
-        if self.layer is None or self.residual is not None or not self.is_ordinary():
+        if self.layer is None or self.residual is not None or not self.extends:
             return False
+        if not (self.normalize is run_layer or self.normalize is BatchNorm2d.forward):
+            return False  # a synchronised layer, or one with code of its own
         if self.value.dim() != 4 or (window := pool_meaning(callee, args, kwargs)) is None:
             return False
         layer, activation = self.layer, self.activation
@@ -280,10 +264,7 @@ class Chain:
         if self.activation is not None:
             activation = self.activation if residual is None else adding_last(self.activation)
         self.layer = self.residual = self.activation = self.source = None
-        if type(residual) is Sum:
-            self.value = sums.add_to(residual, layer, self.value, activation)
-        else:
-            self.value = self.normalize(layer, self.value, activation, residual)
+        self.value = self.normalize(layer, self.value, activation, residual)
 
     def is_private(self) -> bool:
         """Whether the value is a new tensor, which nobody else holds."""
@@ -305,25 +286,11 @@ class Chain:
         """`callee(value)`, which computes a residual."""
         if not (type(value) is Tensor and self.can_wait_for(callee)):
             self.wait_no_longer()
-        self.last_beside = callee
         try:
             return callee(value)
         except Exception:
             self.wait_no_longer()
             raise
-
-    def branch(self, callee: Any, value: Any, follows_beside: bool) -> Any:
-        """`beside`, whose result may be a `Sum`."""
-        if not (type(value) is Tensor and self.takes_sums() and self.can_wait_for(callee)):
-            return self.beside(callee, value)
-        other = Chain().start(value)
-        other.source = self.last_beside if follows_beside else None
-        try:
-            result = other.call(callee, other).defer()
-        except Exception:
-            self.wait_no_longer()
-            raise
-        return result if type(result) is Sum and result.branches else self.settle(result)
 
     def read(self, holder: Any, name: str, *default: Any) -> Any:
         """`getattr`. A property may do anything, and a tensor may be one of the layer's buffers."""

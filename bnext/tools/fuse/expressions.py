@@ -34,22 +34,6 @@ def is_waiting() -> ast.expr:
     return ast.Compare(field("layer"), [ast.IsNot()], [ast.Constant(None)])
 
 
-def is_step(node: ast.AST, name: str) -> bool:
-    return isinstance(node, ast.Call) and ast.dump(node.func) == ast.dump(field(name))
-
-
-def as_branch(node: Any) -> ast.expr:
-    """A guarded expression, changed so that its value may be a `Sum`."""
-    if isinstance(node, ast.IfExp):
-        return ast.copy_location(
-            ast.IfExp(node.test, as_branch(node.body), as_branch(node.orelse)), node
-        )
-    if not is_step(node, "beside"):
-        return node
-    follows = ast.Constant(is_step(node.args[1], "beside"))
-    return ast.copy_location(step("branch", *node.args, follows), node)
-
-
 class Expressions:
     """No method changes the tree that it is given, so a caller may try one and drop the result."""
 
@@ -166,7 +150,7 @@ class Expressions:
         other = self.guarded(right, calls=True)
         if other is None:
             return None
-        other, swapped = as_branch(other), self.started(right)
+        swapped = self.started(right)
         if swapped is None:
             return self.at(node, step("add", left, other, function))
         tests = [ast.Compare(step("start", left), [ast.Is()], [load(CHAIN)]), is_waiting()]
@@ -174,7 +158,7 @@ class Expressions:
             tests.append(step("can_wait_for", callee))
         waits = ast.BoolOp(ast.And(), tests)
         first = step("add", load(CHAIN), other, function)
-        second = step("add", step("defer"), swapped, function)
+        second = step("add", step("operand"), swapped, function)
         return self.at(node, ast.IfExp(waits, first, second))
 
     def guarded(self, node: ast.expr, calls: bool = False) -> ast.expr | None:

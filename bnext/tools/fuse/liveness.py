@@ -1,7 +1,6 @@
 """Which local variables a function may still read after each of its statements."""
 
 import ast
-from collections.abc import Iterable
 
 Names = frozenset[str]
 
@@ -20,16 +19,6 @@ def annotate(body: list[ast.stmt], after: Names = frozenset(), jump: Names = fro
 
 def live_after(node: ast.stmt) -> Names:
     return node.live  # type: ignore[attr-defined]
-
-
-def last_reads(statements: Iterable[ast.stmt]) -> set[ast.Name]:
-    """Those mentions in these simple statements after which the variable is not read again."""
-    found = set()
-    for node in (each for each in statements if hasattr(each, "live")):
-        reads = [name for name in mentions(node) if isinstance(name.ctx, ast.Load)]
-        ids = [name.id for name in reads]
-        found |= {n for n in reads if ids.count(n.id) == 1 and n.id not in live_after(node)}
-    return found
 
 
 def mentions(node: ast.AST) -> list[ast.Name]:

@@ -22,19 +22,8 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from . import source
-from .expressions import (
-    ADD,
-    CHAIN,
-    IADD,
-    Expressions,
-    as_branch,
-    field,
-    is_step,
-    is_waiting,
-    load,
-    step,
-)
-from .liveness import annotate, last_reads, live_after, mentions, names
+from .expressions import ADD, CHAIN, IADD, Expressions, field, is_waiting, load, step
+from .liveness import annotate, live_after, mentions, names
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _READ_THE_FRAME = {"locals", "vars", "eval", "exec", "currentframe", "_getframe"}
@@ -63,8 +52,6 @@ def rewrite(function: FunctionType) -> Rewritten | None:
     continues = code.co_argcount > 1 and code.co_varnames[1] in rewriter.holders
     rewriter.held = code.co_varnames[1] if continues else None
     node.body = rewriter.block(node.body) + rewriter.release(node.body[-1])
-    if rewriter.sums:
-        node = _Settler(rewriter.sums, last_reads(rewriter.simple)).visit(node)
     if not any(getattr(part, "attr", "") in ("call", "call_with") for part in ast.walk(node)):
         return None
     # `super()` takes the first argument for `self`, and that will be the chain.
@@ -78,29 +65,6 @@ def rewrite(function: FunctionType) -> Rewritten | None:
     return Rewritten(rebuilt, continues)
 
 
-class _Settler(ast.NodeTransformer):
-    """Wherever one of these variables is read, a `Sum` becomes its tensor.
-
-    Only a last read by `chain.add` is left. A tensor made after the addition would lie outside its
-    graph, and a hook on that tensor would miss a part of the gradient.
-    """
-
-    def __init__(self, variables: set[str], last: set[ast.Name]) -> None:
-        self.variables, self.last = variables, last
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        if is_step(node, "settle"):
-            return node
-        if not is_step(node, "add"):
-            return self.generic_visit(node)
-        node.args = [each if each in self.last else self.visit(each) for each in node.args]
-        return node
-
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        is_read = node.id in self.variables and isinstance(node.ctx, ast.Load)
-        return ast.copy_location(step("settle", node), node) if is_read else node
-
-
 class _Rewriter(Expressions):
     """Walks the statements in order."""
 
@@ -109,15 +73,7 @@ class _Rewriter(Expressions):
         code = function.__code__
         self.holders = set(code.co_varnames[1:]) - set(code.co_cellvars)
         """The variables that may be held. An inner function could read any other at any time."""
-        self.sums: set[str] = set()
-        """The variables that may be a `Sum`."""
         parts = list(ast.walk(node))
-        # `_Settler` cannot wrap the target of `+=` or a pattern, and a context may change a stream.
-        self.may_be_sums = self.holders - {
-            ast.unparse(part.target) for part in parts if isinstance(part, ast.AugAssign)
-        }
-        if any(isinstance(part, ast.With | ast.Match) for part in parts):
-            self.may_be_sums = set()
         self.loop_end: list[ast.stmt] = []
         self.carried: str | None = None
         """The variable that may stay held from one round of the innermost loop to the next."""
@@ -187,9 +143,6 @@ class _Rewriter(Expressions):
             if self.makes_residual(node, target) and (guarded := self.guarded(value, calls=True)):
                 plain = [*self.release(node), _assign(target, self.ordinary(value))]
                 self.held = held
-                if target in self.may_be_sums:
-                    self.sums.add(target)
-                    guarded = as_branch(guarded)
                 return [ast.If(is_waiting(), [_assign(target, guarded)], plain)]
         before, result, is_steps = self.value(node, value, target)
         if is_steps and target not in self.holders:
