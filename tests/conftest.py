@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 import torch
@@ -24,6 +26,12 @@ def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
         config.hook.pytest_deselected(items=list(on_gpu))
         items[:] = [item for item in items if item not in on_gpu]
+
+
+def pytest_configure(config):
+    # Or the workers' idle threads would spin on each other's cores.
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_terminal_summary(terminalreporter):
