@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+PLAIN = (Tensor, torch.nn.Parameter, type(None))
+"""The types that the kernels take for an optional tensor."""
+
 
 class Fusion(NamedTuple):
     """What follows the normalisation and the residual."""

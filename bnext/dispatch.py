@@ -19,6 +19,7 @@ from ._torch.state import has_duals, is_observed
 from .activations import add_and_activate, add_residual
 from .call import (
     IDENTITY,
+    PLAIN,
     Call,
     EagerFusion,
     Fusion,
@@ -65,19 +66,19 @@ def run(call: Call) -> Tensor:
     return _choose(call, plain)(call)
 
 
-_PLAIN = frozenset((Tensor, Parameter, type(None)))
+def suits_kernels(call: Call) -> bool:
+    """Whether the call's tensors are plain, and on a device that has kernels."""
+    for tensor in call.tensors:
+        if type(tensor) not in PLAIN:
+            return False
+    x = call.x
+    return x is not None and (x.is_cpu or x.is_cuda) and not (lacking and x.device in lacking)
 
 
 def _run_eager_fusion(call: Call, fusion: EagerFusion) -> Tensor:
     x, slope, residual = call.x, fusion.slope, call.residual
-    fuses = (
-        not is_dynamo_compiling()
-        and _PLAIN.issuperset(map(type, (slope, *call.tensors)))
-        and x is not None
-        and (x.is_cpu or x.is_cuda)
-        and not (is_observed() or (lacking and x.device in lacking))
-        and x.dim() >= 2
-    )
+    is_eager = not (is_dynamo_compiling() or is_observed())
+    fuses = is_eager and type(slope) in PLAIN and suits_kernels(call) and x.dim() >= 2
     if fuses and (slope is None or slope.shape in ((), (1,), (x.size(1),))):
         with contextlib.suppress(_native.Refused, _native.Unavailable):
             return extras.run(call)

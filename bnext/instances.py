@@ -11,14 +11,13 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from . import _native, dispatch
 from ._torch import state
 from .activations import Activation, add_and_activate, resolve
-from .call import IDENTITY, Call, EagerFusion, residual_fuses
+from .call import IDENTITY, PLAIN, Call, EagerFusion, residual_fuses
 from .checks import check_mask, check_residual
 from .functional import batch_norm
 from .modules import SAVES_MEMORY, LayerBase, observers
 from .routes import instances
 
 _STOCK_FORWARD = _InstanceNorm.forward
-_PLAIN = (Tensor, nn.Parameter, type(None))
 
 
 def run_instance_layer(
@@ -35,7 +34,7 @@ def run_instance_layer(
     if residual is not None:
         check_residual(residual, x)
     traced = is_dynamo_compiling() or (state.is_observed() and not state.is_transformed())
-    if not traced and type(x) in _PLAIN:
+    if not traced and type(x) in PLAIN:
         layer._check_input_dim(x)
         batched = x.dim() != layer._get_no_batch_dim()
         call = _call(layer, x if batched else x.unsqueeze(0), residual, fusion)
@@ -77,10 +76,7 @@ def _call(layer: _InstanceNorm, x: Tensor, residual: Tensor | None, fusion: Any)
 def _run(call: Call) -> Tensor | None:
     """None, with nothing changed, if the call is one for stock's operator."""
     x, residual = call.x, call.residual
-    for tensor in call.tensors:
-        if type(tensor) not in _PLAIN:
-            return None
-    if not (x.is_cpu or x.is_cuda) or (_native.lacking and x.device in _native.lacking):
+    if not dispatch.suits_kernels(call):
         return None
     if x.numel() == 0:  # stock would raise, or make the running statistics NaN
         return dispatch.run(call)

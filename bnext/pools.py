@@ -20,7 +20,6 @@ from .routes.pooling import Window
 observers: list[Callable[[Any], None]] = []
 """Each is told of every layer that has just run with a pool fused."""
 
-_PLAIN = (Tensor, nn.Parameter, type(None))
 _WINDOWS = {
     (size, 2, padding, 1, ceil_mode): Window(size, padding, ceil_mode)
     for size, padding in ((2, 0), (3, 0), (3, 1))
@@ -84,15 +83,9 @@ def _run(layer: Any, window: Window, call: Call) -> Tensor:
 
 def _fuses(call: Call, window: Window) -> bool:
     x = call.x
-    for tensor in call.tensors:
-        if type(tensor) not in _PLAIN:
-            return False
-    if x.dim() != 4 or call.fusion.activation not in pooling.ACTIVATIONS:
+    if not dispatch.suits_kernels(call) or call.fusion.activation not in pooling.ACTIVATIONS:
         return False
-    # The CUDA kernels count in 32 bits.
-    if not (x.is_cpu or (x.is_cuda and x.numel() < 2**31)):
-        return False
-    if _native.lacking and x.device in _native.lacking:
+    if x.dim() != 4 or (x.is_cuda and x.numel() >= 2**31):  # the CUDA kernels count in 32 bits
         return False
     samples, channels, height, width = x.shape
     # With one channel or one position, x has both layouts, and stock picks by its unused strides.

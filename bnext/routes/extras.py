@@ -42,7 +42,7 @@ class LayerFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Any, weight: Any, bias: Any, residual: Any, *rest: Any) -> Tensor:
         slope, call = rest
-        name, parameter, adds_last, *_ = call.fusion
+        name, parameter, adds_last, _ = call.fusion
         frozen = kernels.is_frozen(call)
         gated = frozen and name in ("relu", "relu6")
         y, stats, gates = _native.kernels.forward(call, True, gated, None)

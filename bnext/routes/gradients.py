@@ -25,7 +25,7 @@ def is_raw(grad: Tensor) -> bool:
 
 
 def raw(saved: Saved, grad: Tensor, needs: Any, owns_grad: bool = False) -> Gradients:
-    """Writing over the gradient spares new pages, and the lines are in cache already."""
+    """Writing over the gradient spares the page faults of a new tensor."""
     kernels = _native.kernels
     return (kernels.backward_over if owns_grad else kernels.backward)(saved, grad, needs)
 

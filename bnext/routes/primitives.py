@@ -13,13 +13,12 @@ from torch import Tensor, is_grad_enabled
 from .. import _native
 from .._torch import transforms
 from .._torch.state import has_storage, is_observed, is_transformed
-from ..call import Call, Gradients, Needs, Saved, new
+from ..call import PLAIN, Call, Gradients, Needs, Saved, new
 from ..moments import rescaled
 from . import batching, derivatives, formula, library
 from .batching import ELEMENTS, STATS, VECTOR
 
 FUSED = ("identity", "relu", "relu6", "leaky_relu")
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
 _NO_NEEDS = (False, False, False, False)
 
 
@@ -72,7 +71,7 @@ def _through_slopes(saved: Saved, grad: Tensor) -> Tensor:
 
 def _are_plain(*tensors: Tensor | None) -> bool:
     for each in tensors:
-        if type(each) not in _PLAIN or (each is not None and transforms.is_legacy_batched(each)):
+        if type(each) not in PLAIN or (each is not None and transforms.is_legacy_batched(each)):
             return False
     return True
 
